@@ -1,0 +1,208 @@
+"""Running chains for the one-call fits: compiled once for each model and shape, with progress and extension."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from crmpp.infer.diagnostics import has_converged
+from crmpp.infer.gibbs.scheme import Scheme, Sizes
+from crmpp.infer.hamiltonian import Tuning, hamiltonian_step, start_hamiltonian
+from crmpp.infer.laplace import Laplace
+from crmpp.infer.nuts import nuts_step, start_nuts
+from crmpp.infer.target import Model, Target
+from crmpp.infer.workers import Workers, as_key, key_data, progress_bar
+from crmpp.numerics.arrays import Host
+
+MOST_THINNING = 8
+_BUFFER = 100
+_SECONDS_PER_CALL = 0.3
+_CHAIN_STREAM = 1
+
+Record = dict[str, dict[str, Any]]  # "sites" and "stats"
+
+
+class Run(NamedTuple):
+    """Draws shaped (chain, draw, ...), and what a fit should record about how they were made."""
+
+    sites: dict[str, Host]
+    stats: dict[str, Host]
+    notes: dict[str, Any]
+
+
+class Settings(NamedTuple):
+    chains: int
+    draws: int
+    seed: int
+    workers: Workers
+
+
+class Sampler(ABC):
+    """One chain's pure functions. Equal samplers share compiled code, so subclasses are frozen dataclasses."""
+
+    @property
+    @abstractmethod
+    def num_warmup(self) -> int: ...
+
+    @abstractmethod
+    def start(self, key: Array, inputs: Any) -> Any: ...
+
+    @abstractmethod
+    def step(self, key: Array, state: Any, inputs: Any) -> tuple[Any, Record]: ...
+
+
+def hamiltonian_stats(state: Any) -> dict[str, Array]:
+    return {"diverging": state.diverging, "energy": state.energy, "acceptance_rate": state.accept_prob, "n_steps": state.num_steps}
+
+
+def dispersed(key: Array, target: Target, from_prior: bool) -> Array:
+    """A starting point. The built-in models are scaled so that 0 is a good one."""
+    centre = target.prior_median(key) if from_prior else 0.0
+    return centre + jax.random.uniform(key, (target.size,), minval=-0.5, maxval=0.5)
+
+
+@dataclass(frozen=True)
+class Hamiltonian(Sampler):
+    """`JitteredHMC` on `model(inputs)`."""
+
+    model: Model
+    tuning: Tuning
+
+    @property
+    def num_warmup(self) -> int:
+        return self.tuning.num_warmup
+
+    def start(self, key: Array, inputs: Any) -> Any:
+        return start_hamiltonian(dispersed(key, Target(self.model, (inputs,)), False), self.tuning)
+
+    def step(self, key: Array, state: Any, inputs: Any) -> tuple[Any, Record]:
+        target = Target(self.model, (inputs,))
+        state = hamiltonian_step(key, state, target.potential, self.tuning)
+        return state, {"sites": target.constrain(state.z), "stats": hamiltonian_stats(state)}
+
+
+@dataclass(frozen=True)
+class NoUTurn(Sampler):
+    """NumPyro's NUTS on `model(inputs[0])`, in the coordinates that the Laplace fit `inputs[1]` whitens, if any."""
+
+    model: Model
+    warmup: int
+    accept_prob: float
+    from_prior: bool
+
+    @property
+    def num_warmup(self) -> int:
+        return self.warmup
+
+    def start(self, key: Array, inputs: tuple[Any, Laplace | None]) -> Any:
+        target = Target(self.model, inputs[:1])
+        return start_nuts(dispersed(key, target, self.from_prior and inputs[1] is None), self.warmup)
+
+    def step(self, key: Array, state: Any, inputs: tuple[Any, Laplace | None]) -> tuple[Any, Record]:
+        target, frame = Target(self.model, inputs[:1]), inputs[1]
+
+        def place(z: Array) -> Array:
+            return z if frame is None else frame.mode + frame.factor @ z
+
+        state = nuts_step(key, state, lambda z: target.potential(place(z)), self.warmup, self.accept_prob)
+        return state, {"sites": target.constrain(place(state.z)), "stats": hamiltonian_stats(state)}
+
+
+@dataclass(frozen=True)
+class Gibbs(Sampler):
+    """`MixtureGibbs` on `model(inputs)`."""
+
+    model: Model
+    warmup: int
+    sizes: Sizes
+
+    @property
+    def num_warmup(self) -> int:
+        return self.warmup
+
+    def start(self, key: Array, inputs: Any) -> Any:
+        return Scheme(Target(self.model, (inputs,)), self.sizes, self.warmup).start(key)
+
+    def step(self, key: Array, state: Any, inputs: Any) -> tuple[Any, Record]:
+        scheme = Scheme(Target(self.model, (inputs,)), self.sizes, self.warmup)
+        state = scheme.step(key, state)
+        return state, {"sites": scheme.sites(state.z), "stats": {"diverging": state.diverging, "overflow": state.overflow}}
+
+
+@dataclass(frozen=True)
+class _Start:
+    sampler: Sampler
+
+    def __call__(self, inputs: Any, key: Array) -> Any:
+        return self.sampler.start(as_key(key), inputs)
+
+
+@dataclass(frozen=True)
+class _Advance:
+    sampler: Sampler
+
+    def __call__(self, shared: tuple[Any, Array], chain: tuple[Array, Any]) -> tuple[Any, Record]:
+        (inputs, (first, count)), (key, state) = shared, chain
+        # Traced once, both to learn the shapes of a record and to run.
+        step = jax.jit(lambda index, state: self.sampler.step(jax.random.fold_in(as_key(key), first + index), state, inputs))
+        shapes = step.eval_shape(count, state)[1]
+
+        def advance(index: Array, carry: tuple[Any, Record]) -> tuple[Any, Record]:
+            state, record = step(index, carry[0])
+            return state, jax.tree.map(lambda buffer, value: buffer.at[index].set(value), carry[1], record)
+
+        buffers = jax.tree.map(lambda shape: jnp.zeros((_BUFFER, *shape.shape), shape.dtype), shapes)
+        return lax.fori_loop(jnp.zeros_like(count), count, advance, (state, buffers))
+
+
+class _Chains:
+    def __init__(self, sampler: Sampler, inputs: Any, settings: Settings) -> None:
+        self.sampler, self.workers, self.inputs = sampler, settings.workers, settings.workers.share(inputs)
+        self.keys, self.done, self.pace = key_data(settings.seed, _CHAIN_STREAM, settings.chains), 0, 2
+        self.divergences = 0
+        per_device = 1 if self.workers.on_cpu and self.workers.mesh is None else -(-settings.chains // self.workers.count)
+        self.size = per_device * self.workers.count
+        self.states = self.workers.map(_Start(sampler), self.inputs, self.keys, self.size)
+
+    def run(self, iterations: int, keep_every: int, description: str) -> list[Record]:
+        """Advance in calls short enough for Ctrl-C. The draws do not depend on where the calls are cut."""
+        kept, end = [], self.done + iterations
+        with progress_bar(self.workers.progress, iterations, description) as bar:
+            while self.done < end:
+                count, began = min(self.pace, end - self.done), time.perf_counter()
+                shared = self.inputs, self.workers.share(np.array([self.done, count], np.int32))
+                self.states, records = self.workers.map(_Advance(self.sampler), shared, (self.keys, self.states), self.size)
+                if keep_every:
+                    self.divergences += int(records["stats"]["diverging"][:, :count].sum())
+                    wanted = np.flatnonzero((end - 1 - self.done - np.arange(count)) % keep_every == 0)
+                    kept.append(jax.tree.map(lambda leaf, wanted=wanted: leaf[:, wanted], records))
+                # Processes must agree on every call, so they cannot go by their own clocks.
+                speed = count / (time.perf_counter() - began) if jax.process_count() == 1 else _BUFFER
+                self.done, self.pace = self.done + count, int(np.clip(speed * _SECONDS_PER_CALL, 1, _BUFFER))
+                bar.update(count)
+        return kept
+
+
+def run_chains(sampler: Sampler, inputs: Any, settings: Settings, watch: Callable[[dict[str, Host]], Host]) -> Run:
+    """Warm up and sample.
+
+    While the columns that `watch` makes of the sites have not converged, the chains run for as long again and keep
+    every other draw.
+    """
+    chains = _Chains(sampler, inputs, settings)
+    chains.run(sampler.num_warmup, 0, "warming up")
+    parts, thinning = chains.run(settings.draws, 1, "sampling"), 1
+    while True:
+        record = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *parts)
+        if thinning == MOST_THINNING or has_converged(watch(record["sites"])):
+            return Run(record["sites"], record["stats"], {"thinning": thinning, "divergences": chains.divergences})
+        kept = settings.draws // 2
+        parts = [jax.tree.map(lambda leaf, kept=kept: leaf[:, settings.draws - 2 * kept + 1 :: 2], record)]
+        thinning *= 2
+        parts += chains.run((settings.draws - kept) * thinning, thinning, "sampling further")

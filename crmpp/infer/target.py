@@ -1,0 +1,111 @@
+"""A NumPyro model's posterior as a function of one unconstrained vector."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import biject_to
+from numpyro.infer import init_to_median
+from numpyro.infer.mcmc import MCMCKernel
+from numpyro.infer.util import constrain_fn, potential_energy
+from numpyro.util import is_prng_key
+
+from crmpp.numerics.arrays import Shape, real
+
+Model = Callable[..., Any]
+
+
+def is_latent(site: dict[str, Any]) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def placeholder(site: dict[str, Any]) -> Array | None:
+    """A stand-in for a latent value, for when only shapes are wanted."""
+    if not is_latent(site):
+        return None
+    return jnp.ones(site["fn"].shape(site["kwargs"]["sample_shape"]), int if site["fn"].support.is_discrete else float)
+
+
+class Target:
+    def __init__(self, model: Model, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> None:
+        self.model, self.args, self.kwargs = model, args, kwargs or {}
+
+    def _unconstrained(self, key: Array, choose: Callable[..., Any]) -> dict[str, Array]:
+        model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=choose)
+        sites = [site for site in handlers.trace(model).get_trace(*self.args, **self.kwargs).values() if is_latent(site)]
+        for site in sites:
+            if site["fn"].support.is_discrete:
+                raise ValueError(f"The site {site['name']!r} is discrete, and this sampler needs continuous ones.")
+        return {site["name"]: biject_to(site["fn"].support).inv(site["value"]) for site in sites}
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        found = jax.eval_shape(lambda: self._unconstrained(jax.random.key(0), placeholder))
+        return {name: value.shape for name, value in found.items()}
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def unflatten(self, flat: Array) -> dict[str, Array]:
+        values, start = {}, 0
+        for name, shape in self.shapes.items():
+            values[name] = flat[start : start + math.prod(shape)].reshape(shape)
+            start += math.prod(shape)
+        return values
+
+    def flatten(self, values: dict[str, Any]) -> Array:
+        return jnp.concatenate([jnp.zeros(0), *(real(values[name]).ravel() for name in self.shapes)])
+
+    def prior_median(self, key: Array) -> Array:
+        return self.flatten(self._unconstrained(key, init_to_median))
+
+    def potential(self, flat: Array) -> Array:
+        energy = potential_energy(self.model, self.args, self.kwargs, self.unflatten(flat))
+        return jnp.where(jnp.isnan(energy), jnp.inf, energy)
+
+    def constrain(self, flat: Array, deterministic: bool = True) -> dict[str, Array]:
+        return constrain_fn(self.model, self.args, self.kwargs, self.unflatten(flat), deterministic)
+
+
+class ModelKernel(MCMCKernel):
+    """Connects a sampler's functions for one chain to `numpyro.infer.MCMC`, with any `chain_method`."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._num_warmup = model, 0
+        self._sample_fn: bool | None = None
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    @property
+    def sample_field(self) -> str:
+        return "z"
+
+    def start(self, key: Array, num_warmup: int, init_params: Any, target: Target) -> Any:
+        raise NotImplementedError
+
+    def advance(self, state: Any, target: Target) -> Any:
+        raise NotImplementedError
+
+    def init(self, rng_key: Array, num_warmup: int, init_params: Any = None, model_args: Any = (), model_kwargs: Any = None) -> Any:
+        target = Target(self._model, model_args, model_kwargs)
+        self._num_warmup, self._sample_fn = num_warmup, True  # tells MCMC not to start afresh when it resumes
+
+        def start(key: Array, init_params: Any) -> Any:
+            return self.start(key, num_warmup, init_params, target)
+
+        return jax.jit(start if is_prng_key(rng_key) else jax.vmap(start))(rng_key, init_params)
+
+    def sample(self, state: Any, model_args: Any, model_kwargs: Any) -> Any:
+        advance = partial(self.advance, target=Target(self._model, model_args, model_kwargs))
+        return (advance if is_prng_key(state.rng_key) else jax.vmap(advance))(state)
+
+    def postprocess_fn(self, model_args: Any, model_kwargs: Any) -> Callable[[Any], Any]:
+        return Target(self._model, model_args, model_kwargs).constrain

@@ -1,0 +1,150 @@
+"""Running one JAX function over many inputs, in float64, on every core or device, in short interruptible batches."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tqdm.auto import tqdm
+
+from crmpp.numerics.arrays import Host
+
+_GENERATOR = "philox4x32"  # it compiles three times faster than JAX's default
+
+
+def key_data(seed: int, stream: int, count: int) -> Host:
+    """Independent random keys, as plain integers that `as_key` turns back."""
+    return np.random.SeedSequence([seed, stream]).generate_state(2 * count).reshape(count, 2)
+
+
+def as_key(data: Array) -> Array:
+    return jax.random.wrap_key_data(data, impl=_GENERATOR)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Keyed by process, because threads do not survive a fork."""
+    return ThreadPoolExecutor(cores(), "crmpp")
+
+
+def in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def run() -> Any:
+        with jax.enable_x64(True):
+            return function(*arguments)
+
+    return _pool(os.getpid()).submit(run)
+
+
+def gather(futures: Sequence[Future[Any]], each: Callable[[int, Any], Any]) -> None:
+    """Hand over results in order. An error or Ctrl-C cancels the work that has not started."""
+    try:
+        for index, future in enumerate(futures):
+            each(index, future.result())
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def progress_bar(show: bool, total: int, description: str) -> tqdm:
+    """A bar that appears only once the work has taken two seconds."""
+    return tqdm(total=total, desc=description, disable=not show, delay=2, leave=False, unit="draw")
+
+
+@partial(jax.jit, static_argnames=("function", "mesh"))
+def _mapped(function: Callable[..., Any], mesh: Mesh | None, shared: Any, batch: Any) -> Any:
+    def local(shared: Any, batch: Any) -> Any:
+        if len(jax.tree.leaves(batch)[0]) > 1:
+            return jax.vmap(function, (None, 0))(shared, batch)
+        return jax.tree.map(lambda leaf: leaf[None], function(shared, jax.tree.map(lambda leaf: leaf[0], batch)))
+
+    if mesh is None:
+        return local(shared, batch)
+    split = PartitionSpec("draws")
+    return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)(shared, batch)
+
+
+class Workers:
+    """The default device, or `devices`, which may belong to several processes that all make the same calls."""
+
+    def __init__(self, devices: Sequence[Any] | None = None, progress: bool = False) -> None:
+        if devices is not None and not (len(devices) and all(isinstance(d, jax.Device) for d in devices)):
+            raise ValueError(f"devices must be a list of JAX devices, such as jax.devices(), but got {devices!r}.")
+        self.mesh = None if devices is None else Mesh(np.array(devices), ("draws",))
+        self.count, self.progress = 1 if devices is None else len(devices), progress
+        self.on_cpu = (jax.devices()[0] if devices is None else devices[0]).platform == "cpu"
+        self._preparing: dict[Callable[..., Any], Future[Any]] = {}
+
+    def _place(self, tree: Any, *axes: str) -> Any:
+        if self.mesh is None:
+            return jax.device_put(tree)
+        sharding = NamedSharding(self.mesh, PartitionSpec(*axes))
+
+        def place(leaf: Any) -> Array:
+            host = np.asarray(leaf)
+            return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+
+        return jax.tree.map(place, tree)
+
+    def share(self, tree: Any) -> Any:
+        """Copy `tree` to the devices once, for use in many calls of `map`."""
+        with jax.enable_x64(True):
+            # Fresh arrays, because JAX remembers the precision at which it first saw each one.
+            return self._place(jax.tree.map(np.array, tree))
+
+    def batch_size(self, values_each: float, total: int) -> int:
+        """How many inputs a call should take, when each needs so many intermediate values."""
+        budget, most = (2**18, 128) if self.on_cpu else (2**27, 2048)
+        size = 2 ** int(np.log2(np.clip(budget / values_each, 1, most)))
+        return min(size, -(-total // self.count)) * self.count
+
+    def _run(self, function: Callable[..., Any], shared: Any, batch: Any) -> Any:
+        if self.mesh is None:
+            return jax.tree.map(np.asarray, _mapped(function, None, shared, batch))
+        result = _mapped(function, self.mesh, shared, self._place(batch, "draws"))
+        return jax.tree.map(np.asarray, multihost_utils.process_allgather(result, tiled=True))
+
+    def prepare(self, function: Callable[..., Any], shared: Any, example: Any, size: int) -> None:
+        """Start compiling, on a spare core, what `map` will soon need."""
+        if self.mesh is None:
+            batch = jax.tree.map(lambda leaf: np.repeat(leaf[:1], size, 0), example)
+            self._preparing[function] = in_background(lambda: _mapped.lower(function, None, shared, batch).compile())
+
+    def map(self, function: Callable[..., Any], shared: Any, inputs: Any, size: int, description: str = "") -> Any:
+        """`function(shared, input)` for each input along the first axis, `size` at a time. Results are NumPy arrays."""
+        total = len(jax.tree.leaves(inputs)[0])
+        if function in self._preparing:
+            self._preparing.pop(function).result()
+        outputs: list[Host] = []
+        structure = []
+
+        def run(start: int) -> None:
+            index = np.minimum(np.arange(start, start + size), total - 1)
+            leaves, tree = jax.tree.flatten(self._run(function, shared, jax.tree.map(lambda leaf: leaf[index], inputs)))
+            with lock:
+                if not structure:
+                    outputs.extend(np.empty((total, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)
+                    structure.append(tree)
+            for output, leaf in zip(outputs, leaves, strict=True):
+                output[start : start + size] = leaf[: total - start]
+
+        lock, starts = threading.Lock(), range(0, total, size)
+        with progress_bar(self.progress and bool(description), total, description) as bar:
+            if self.mesh is None and self.on_cpu:
+                gather([in_background(run, start) for start in starts], lambda *_: bar.update(size))
+            else:
+                with jax.enable_x64(True):
+                    for start in starts:
+                        run(start)
+                        bar.update(size)
+        return jax.tree.unflatten(structure[0], outputs)

@@ -1,0 +1,64 @@
+"""Kernels evaluated once, on a grid of nodes, for fits whose cells and kernel are fixed."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from crmpp.kernels.base import Kernel, Pieces, matmul
+from crmpp.numerics.arrays import Numeric, pytree, real
+
+
+@pytree
+class Tabulated(Kernel):
+    """Tables of shape (nodes, cells), interpolated linearly. Times are given as fractional node numbers."""
+
+    values: Numeric
+    integrals: Numeric
+
+    @staticmethod
+    def _interpolate(table: Array, position: Numeric, *columns: Numeric) -> Array:
+        position = jnp.clip(real(position), 0, len(table) - 1)
+        node = jnp.minimum(position.astype(jnp.int32), len(table) - 2)
+        share = (position - node).reshape(position.shape + (1,) * (table.ndim - 1 - len(columns)))
+        return table[node, *columns] * (1 - share) + table[node + 1, *columns] * share
+
+    def __call__(self, t: Numeric, y: Numeric, spread: Numeric = 0.0) -> Array:
+        return self._interpolate(real(self.values), real(t)[..., 0])
+
+    def integral(self, low: Numeric, high: Numeric, y: Numeric, spread: Numeric = 0.0) -> Array:
+        table = real(self.integrals)
+        return self._interpolate(table, real(high)[..., 0]) - self._interpolate(table, real(low)[..., 0])
+
+    def _mixed(self, table: Numeric, pieces: Pieces) -> tuple[Array, tuple[Numeric, ...]]:
+        assert pieces.weights is not None
+        return matmul(table, pieces.weights.T), () if pieces.stratum is None else (pieces.stratum,)
+
+    def mix(self, t: Numeric, pieces: Pieces) -> Array:
+        table, columns = self._mixed(self.values, pieces)
+        return self._interpolate(table, t, *columns)
+
+    def mix_integral(self, low: Numeric, high: Numeric, pieces: Pieces) -> Array:
+        table, columns = self._mixed(self.integrals, pieces)
+        return self._interpolate(table, high, *columns) - self._interpolate(table, low, *columns)
+
+
+@pytree
+class Separable:
+    """Product kernels on grids of cells, one grid for each level, evaluated on a common grid of nodes.
+
+    `factors[level][axis]` has shape (nodes, cells) for that axis. Cells are numbered level by level, row-major.
+    """
+
+    factors: tuple[tuple[Numeric, ...], ...]
+
+    def mix(self, weights: Array) -> Array:
+        """The mixture at every node, flattened, for weights along the last axis."""
+        total, start, batch = real(0.0), 0, weights.shape[:-1]
+        for matrices in self.factors:
+            shape = tuple(jnp.shape(matrix)[1] for matrix in matrices)
+            grid = weights[..., start : start + math.prod(shape)].reshape(*batch, *shape)
+            for matrix in matrices:
+                grid = jnp.tensordot(grid, matrix, (len(batch), 1), precision="highest")
+            total, start = total + grid, start + math.prod(shape)
+        return total.reshape(*batch, -1)

@@ -1,0 +1,1 @@
+"""The laws of data, each with its exact posterior draws."""

@@ -1,0 +1,160 @@
+"""The law of a censored, marked sample, with the random measure integrated out."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints
+
+from crmpp.levy import BetaStacyProcess, Levy
+from crmpp.levy.local import LocalLevy, as_pytree
+from crmpp.likelihoods.neutral.continuous import FreePart, sample_free_part
+from crmpp.likelihoods.neutral.fixed import log_fixed_integrals, sample_fixed
+from crmpp.likelihoods.neutral.prior import HazardPrior, risk_sums
+from crmpp.numerics.arrays import Numeric, Shape, counted, is_traced, real
+from crmpp.observations.survival import SurvivalData
+
+_PREDICTIVE_JUMPS = 256
+
+
+class HazardPath(NamedTuple):
+    """One draw of Z: the increments at the data's event times, the free part, and the marks of its atoms."""
+
+    fixed: Array
+    free: FreePart
+    marks: Array | None
+
+
+class NeutralToTheRight(dist.Distribution):
+    """Survival S(t) = exp(-w Z(t)) for each row, where w = exp(log_risk) and Z is a completely random measure.
+
+    Z has intensity levy(dv) Λ₀(ds) marks(dx), with Λ₀ the cumulative hazard of `base`. It is integrated out, so
+    `log_prob` is one term for the whole sample. With R(s) the sum of w at risk and R⁺ that without a time's deaths,
+
+        log L = -∫ ψ(R(s)) Λ₀(ds) + Σ_times [log λ₀(t) + log ∫ Π_deaths (1 - e^(-wz)) e^(-R⁺z) ρ(dz)].
+
+    The value is `data.values`: a row of time, event and mark for each subject. Other concrete values are sorted anew.
+    Traced ones cannot be, and give NaN unless they equal the data. `sample` draws uncensored rows from the prior.
+
+    Args:
+        levy: An intensity (batched over strata, if you like), a function of time that returns one, or a
+            `BetaStacyProcess`. One on (0, ∞) gives the jumps of Z, and one on (0, 1) those of the cumulative hazard.
+        base: The distribution of survival times on which the prior is centred, or a batch of them over strata.
+        data: The sample.
+        log_risk: One value for each row, from centred covariates.
+        marks: The prior law of marks. By default each distinct mark in the data is equally likely.
+    """
+
+    pytree_data_fields = ("prior", "data", "log_risk", "marks")
+    support = constraints.independent(constraints.real, 2)
+
+    def __init__(
+        self,
+        levy: LocalLevy | BetaStacyProcess,
+        base: dist.Distribution,
+        data: SurvivalData,
+        log_risk: Numeric | None = None,
+        marks: dist.Distribution | None = None,
+        *,
+        validate_args: bool | None = None,
+    ) -> None:
+        if not isinstance(data, SurvivalData):
+            raise TypeError("data must be a crmpp.SurvivalData, built once outside the model.")
+        if not (isinstance(levy, Levy | BetaStacyProcess) or callable(levy)) or not isinstance(base, dist.Distribution):
+            raise TypeError("NeutralToTheRight takes an intensity from crmpp.levy, then a NumPyro distribution.")
+        for name, shape in ("levy", getattr(levy, "batch_shape", ())), ("base", base.shape()):
+            if shape not in ((), (1,), (data.num_strata,)):
+                raise ValueError(f"{name} must be one law, or one for each of {data.num_strata} strata, not {shape}.")
+        if log_risk is not None and jnp.shape(log_risk) not in ((), (len(data),)):
+            raise ValueError(
+                f"log_risk must have one value for each of {len(data)} rows, but has shape {jnp.shape(log_risk)}. "
+                "For effects that differ by cause, give each data.for_cause(k) a site of its own."
+            )
+        if marks is not None and marks.shape() != data.mark_shape:
+            raise ValueError(f"marks draws values of shape {marks.shape()}, but the data's have shape {data.mark_shape}.")
+        self.prior, self.data, self.marks = HazardPrior(as_pytree(levy), base, data.num_strata), data, marks
+        self.log_risk = None if log_risk is None else jnp.broadcast_to(real(log_risk), (len(data),))
+        super().__init__((), data.values.shape, validate_args=validate_args)
+
+    def log_prob(self, value: Any) -> Array:
+        if value is self.data.values:
+            return _log_marginal(self, self.data)
+        if is_traced(value, self.data):
+            same = jnp.all(real(value) == real(self.data.values), (-2, -1))
+            return jnp.where(same, _log_marginal(self, self.data), jnp.nan)
+        samples = np.asarray(value).reshape(-1, *self.event_shape)
+        data = [self.data if np.array_equal(s, self.data.values.astype(s.dtype)) else self.data.with_values(s) for s in samples]
+        return jnp.stack([_log_marginal(self, each) for each in data]).reshape(np.shape(value)[:-2])
+
+    def _sample_marks(self, key: Array, shape: Shape) -> Array | None:
+        if self.data.atoms is None:
+            return None
+        if self.marks is None:
+            return jax.random.choice(key, real(self.data.atoms.distinct), shape)
+        return real(self.marks.sample(key, shape)).reshape(*shape, -1)
+
+    def sample_posterior(self, key: Array, num_jumps: int = 64, remainder: bool = True) -> HazardPath:
+        """One draw of the measure given the data, by Proposition 1. `fit_from_mcmc` turns such draws into curves."""
+        fixed_key, free_key, mark_key = jax.random.split(key, 3)
+        sets = self.data.risk_sets
+        at_risk = risk_sums(sets, None if self.log_risk is None else jnp.exp(self.log_risk))
+        free = sample_free_part(free_key, self.prior, sets, at_risk, counted("num_jumps", num_jumps), remainder)
+        fixed = sample_fixed(fixed_key, self.prior, self.data, at_risk, self.log_risk)
+        return HazardPath(fixed, free, self._sample_marks(mark_key, free.times.shape))
+
+    def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
+        return _sample_rows(self, jax.random.split(key, math.prod(sample_shape))).reshape(self.shape(sample_shape))
+
+
+@jax.jit
+def _log_marginal(law: NeutralToTheRight, data: SurvivalData) -> Array:
+    prior, log_risk, times, atoms = law.prior, law.log_risk, data.deaths.times, data.atoms
+    at_risk = risk_sums(data.risk_sets, None if log_risk is None else jnp.exp(log_risk))
+    # An event at time 0 is an atom that the base did not have to place.
+    placed = (times.count > 0) & (times.time > 0)
+    log_rates = jnp.where(placed, prior.log_rate(jnp.where(placed, times.time, 1.0), times.stratum), 0.0)
+    if atoms is not None and log_risk is None:
+        log_rates = jnp.where(atoms.count > 0, log_rates[atoms.event], 0.0)
+    total = log_rates.sum() + log_fixed_integrals(prior, data, at_risk, log_risk) - prior.exposure(data.risk_sets, at_risk)
+    if atoms is None or law.marks is None:
+        return total
+    marks = jnp.where(atoms.count[:, None] > 0, atoms.mark, atoms.distinct[0]).reshape(-1, *law.marks.shape())
+    marks = marks.astype(int) if law.marks.support.is_discrete else marks
+    return total + jnp.where(atoms.count > 0, law.marks.log_prob(marks), 0.0).sum()
+
+
+def _first_passage(free: FreePart, entry: Array, level: Array) -> tuple[Array, Array]:
+    """When one stratum's Z has risen by `level` since `entry`, and which atom took it there (-1 for the drift)."""
+    order = jnp.argsort(free.times)
+    times, steps = free.times[order], jnp.minimum(free.increments[order], 1e4)
+    jumped = jnp.concatenate([jnp.zeros(1), jnp.cumsum(steps)])
+    target = level + jnp.interp(entry, free.grid, free.drift) + jumped[jnp.searchsorted(times, entry, "right")]
+    after = jumped[1:] + jnp.interp(times, free.grid, free.drift)
+    index = jnp.searchsorted(after, target)
+    in_jump = (index < len(times)) & ((after - steps).at[index].get(mode="clip") < target)
+    drifted = jnp.interp(target - jumped[index], free.drift, free.grid)
+    return jnp.where(in_jump, times.at[index].get(mode="clip"), drifted), jnp.where(in_jump, order.at[index].get(mode="clip"), -1)
+
+
+@jax.jit
+def _sample_rows(law: NeutralToTheRight, keys: Array) -> Array:
+    data, rows = law.data, len(law.data)
+
+    def one(key: Array) -> Array:
+        free_key, level_key, atom_key, drift_key = jax.random.split(key, 4)
+        nobody = jnp.zeros(len(data.risk_sets.change))
+        free = sample_free_part(free_key, law.prior, data.risk_sets, nobody, _PREDICTIVE_JUMPS, True)
+        level = jax.random.exponential(level_key, (rows,)) * (1.0 if law.log_risk is None else jnp.exp(-law.log_risk))
+        passages = jax.vmap(_first_passage, (0, None, None))(free, real(data.entry), level)
+        time, atom = (part[data.strata, jnp.arange(rows)] for part in passages)
+        columns = [time[:, None], time[:, None] < free.grid[data.strata, -1:]]
+        atom_marks = law._sample_marks(atom_key, free.times.shape)
+        if atom_marks is not None:
+            columns.append(jnp.where(atom[:, None] >= 0, atom_marks[data.strata, atom], law._sample_marks(drift_key, (rows,))))
+        return jnp.concatenate(columns, 1)
+
+    return jax.lax.map(one, keys, batch_size=max(1, 2**14 // (data.num_strata * (rows + _PREDICTIVE_JUMPS))))

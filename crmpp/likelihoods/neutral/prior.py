@@ -1,0 +1,77 @@
+"""The prior intensity ρ(dv | s) Λ₀(ds) of each stratum, and the risk that tilts it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array, lax
+
+from crmpp.levy import BetaStacyProcess, Levy
+from crmpp.levy.local import LocalLevy, levy_at
+from crmpp.numerics import laws
+from crmpp.numerics.arrays import Numeric, leading, pytree, real, static
+from crmpp.numerics.prefix import prefix_sum, signed_prefix_sum
+from crmpp.observations.risk_sets import RiskSets
+
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
+
+
+@pytree
+class HazardPrior:
+    levy: LocalLevy | BetaStacyProcess
+    base: dist.Distribution
+    num_strata: int = static()
+
+    def _base(self, stratum: Numeric) -> dist.Distribution:
+        return laws.take_batch(self.base, jnp.asarray(stratum), (self.num_strata,))
+
+    def cumulative(self, times: Numeric, stratum: Numeric) -> Array:
+        return laws.cumulative_hazard(self._base(stratum), times)
+
+    def log_rate(self, times: Numeric, stratum: Numeric) -> Array:
+        return laws.log_hazard(self._base(stratum), times)
+
+    def time_at(self, levels: Array, stratum: Numeric) -> Array:
+        return laws.inverse_cumulative_hazard(self._base(stratum), levels)
+
+    def local(self, times: Numeric, stratum: Numeric) -> Levy:
+        if isinstance(self.levy, BetaStacyProcess):
+            return self.levy.at(real(times), self.cumulative(times, stratum))
+        if callable(self.levy):
+            return levy_at(self.levy, real(times))
+        size = (self.num_strata,)
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, size)[stratum] if jnp.ndim(leaf) else leaf, self.levy)
+
+    def exposure(self, sets: RiskSets, at_risk: Array) -> Array:
+        """∫ ψ(R(s)) Λ₀(ds), where `at_risk` holds the prefix sums that give R."""
+        time, stratum, risk = real(sets.knot_time), sets.knot_stratum, at_risk[sets.knot_position]
+        origin, cumulative = real(sets.origin), self.cumulative(time, stratum)
+        at_origin = self.cumulative(origin, jnp.arange(self.num_strata))[stratum]
+        mass = cumulative - jnp.where(sets.knot_is_lowest, at_origin, jnp.roll(cumulative, -1))
+        if isinstance(self.levy, Levy):
+            return (mass * self.local(time, stratum).laplace_exponent(risk)).sum()
+        low = jnp.where(sets.knot_is_lowest, origin[stratum], jnp.roll(time, -1))
+        # Nodes crowd towards the lower end, where a Weibull hazard can be singular.
+        shares = leading((_NODES + 1) / 2, 1)
+        nodes = jnp.where(time > low, low + (time - low) * shares**2, 1.0)
+        log_weights = jnp.maximum(self.log_rate(nodes, stratum), -1e30) + jnp.log(shares * leading(_WEIGHTS, 1))
+        return (mass * jax.nn.softmax(log_weights, 0) * self.local(nodes, stratum).laplace_exponent(risk)).sum()
+
+
+def risk_sums(sets: RiskSets, risk: Array | None) -> Array:
+    """The total risk of the risk set after each change."""
+    changes = real(sets.change) if risk is None else sets.change * risk[sets.row]
+    return jnp.maximum(signed_prefix_sum(changes), 0.0) if sets.cancels else prefix_sum(changes)
+
+
+def risk_at(sets: RiskSets, at_risk: Array, times: Array) -> Array:
+    """R(s) at `times`, whose first axis runs over the strata."""
+    first, end = (jnp.asarray(bound)[:, None] for bound in (sets.first_knot[:-1], sets.first_knot[1:]))
+    knot_time, steps = real(sets.knot_time), len(sets.knot_time).bit_length()
+
+    def advance(step: Array, knot: Array) -> Array:
+        further = knot + (1 << (steps - 1 - step)).astype(knot.dtype)
+        return jnp.where((further < end) & (knot_time.at[further].get(mode="clip") >= times), further, knot)
+
+    knot = lax.fori_loop(0, steps, advance, jnp.broadcast_to(first - 1, times.shape))
+    return jnp.where(knot >= first, at_risk[jnp.asarray(sets.knot_position)[knot]], 0.0)

@@ -1,0 +1,1 @@
+"""The laws of jumps and increments, and random measures built from them."""

@@ -1,0 +1,1 @@
+"""Checked arrays: survival data with its risk sets, and observation windows."""

@@ -1,0 +1,30 @@
+import jax
+import matplotlib
+import pytest
+from hypothesis import HealthCheck, settings
+
+matplotlib.use("Agg")
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+jax.config.update("jax_enable_x64", True)
+
+
+@pytest.fixture(params=["float64", "float32"])
+def precision(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
+@pytest.fixture
+def float32():
+    """JAX as users find it."""
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_code():
+    yield
+    jax.clear_caches()
