@@ -166,8 +166,7 @@ class _Chains:
         self.sampler, self.workers, self.inputs = sampler, settings.workers, settings.workers.share(inputs)
         self.keys, self.done, self.pace = key_data(settings.seed, _CHAIN_STREAM, settings.chains), 0, 2
         self.divergences = 0
-        per_device = 1 if self.workers.on_cpu and self.workers.mesh is None else -(-settings.chains // self.workers.count)
-        self.size = per_device * self.workers.count
+        self.size = 1 if self.workers.on_cpu and self.workers.mesh is None else self.workers.whole(settings.chains)
         self.states = self.workers.map(_Start(sampler), self.inputs, self.keys, self.size)
 
     def run(self, iterations: int, keep_every: int, description: str) -> list[Record]:

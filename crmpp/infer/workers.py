@@ -106,7 +106,11 @@ class Workers:
         """How many inputs a call should take, when each needs so many intermediate values."""
         budget, most = (2**18, 128) if self.on_cpu else (2**27, 2048)
         size = 2 ** int(np.log2(np.clip(budget / values_each, 1, most)))
-        return min(size, -(-total // self.count)) * self.count
+        return min(size * self.count, self.whole(total))
+
+    def whole(self, total: int) -> int:
+        """The batch size that takes `total` inputs in one call."""
+        return -(-total // self.count) * self.count
 
     def _run(self, function: Callable[..., Any], shared: Any, batch: Any) -> Any:
         if self.mesh is None:

@@ -50,9 +50,9 @@ class Kernel(ABC):
     def integral(self, low: Numeric, high: Numeric, y: Numeric, spread: Numeric = 0.0) -> Array:
         """∫ k(t, y) dt from `low` to `high`."""
 
-    def base(self, horizon: Numeric) -> dist.Distribution:
-        """A law of locations whose mixtures can take any shape the kernel allows on (0, horizon)."""
-        return dist.Uniform(-0.2 * horizon, 1.2 * horizon)
+    def base(self, low: Numeric, high: Numeric) -> dist.Distribution:
+        """A law of locations whose mixtures can take any shape that the kernel allows between `low` and `high`."""
+        return dist.Uniform(low - 0.2 * (high - low), high + 0.2 * (high - low))
 
     def per_piece(self, t: Numeric) -> Array:
         """`t`, with an axis to broadcast against the pieces."""

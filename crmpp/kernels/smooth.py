@@ -47,8 +47,8 @@ class Gaussian(Kernel):
     def integral(self, low: Numeric, high: Numeric, y: Numeric, spread: Numeric = 0.0) -> Array:
         return _normal_mass((finite(low) - y) / self.width, (finite(high) - y) / self.width)
 
-    def base(self, horizon: Numeric) -> dist.Distribution:
-        return dist.Uniform(-2 * self.width, horizon + 2 * self.width)
+    def base(self, low: Numeric, high: Numeric) -> dist.Distribution:
+        return dist.Uniform(low - 2 * self.width, high + 2 * self.width)
 
 
 @pytree
@@ -71,8 +71,8 @@ class LogNormal(Kernel):
     def integral(self, low: Numeric, high: Numeric, y: Numeric, spread: Numeric = 0.0) -> Array:
         return _normal_mass(self._score(low, y), self._score(high, y))
 
-    def base(self, horizon: Numeric) -> dist.Distribution:
-        return dist.LogUniform(horizon / 1000, horizon * jnp.exp(2 * real(self.width)))
+    def base(self, low: Numeric, high: Numeric) -> dist.Distribution:
+        return dist.LogUniform(high / 1000, high * jnp.exp(2 * real(self.width)))
 
 
 @pytree
@@ -92,8 +92,8 @@ class Exponential(Kernel):
         mean, low = self.scale * real(y), jnp.maximum(finite(low), 0.0)
         return jnp.exp(-low / mean) * -jnp.expm1((low - finite(high)) / mean)
 
-    def base(self, horizon: Numeric) -> dist.Distribution:
-        return dist.LogUniform(horizon / (1000 * self.scale), 30 * horizon / self.scale)
+    def base(self, low: Numeric, high: Numeric) -> dist.Distribution:
+        return dist.LogUniform(high / (1000 * self.scale), 30 * high / self.scale)
 
 
 @pytree

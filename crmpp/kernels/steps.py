@@ -97,8 +97,8 @@ class Rectangular(Kernel):
 
         return (area(high) - area(low)) / (2 * self.width)
 
-    def base(self, horizon: Numeric) -> dist.Distribution:
-        return dist.Uniform(-real(self.width), horizon + self.width)
+    def base(self, low: Numeric, high: Numeric) -> dist.Distribution:
+        return dist.Uniform(low - self.width, high + self.width)
 
 
 @pytree
@@ -120,5 +120,5 @@ class OrnsteinUhlenbeck(Kernel):
         arrived = _step(finite(high) - y, spread) - _step(finite(low) - y, spread)
         return jnp.maximum(arrived + (self(low, y, spread) - self(high, y, spread)) / self.rate, 0.0)
 
-    def base(self, horizon: Numeric) -> dist.Distribution:
-        return dist.Uniform(-jnp.minimum(2 / self.rate, horizon), horizon)
+    def base(self, low: Numeric, high: Numeric) -> dist.Distribution:
+        return dist.Uniform(low - jnp.minimum(2 / self.rate, high - low), high)

@@ -153,7 +153,7 @@ class MixtureHazard(RowLaw):
 
 @jax.jit(static_argnames="shape")
 def _sample_events(law: MixtureHazard, key: Array, shape: Shape) -> Array:
-    level_key, piece_key, mark_key = jax.random.split(key, 3)
+    level_key, mark_key = jax.random.split(key)
     level = -jnp.log(open_uniform(level_key, shape))
 
     def reached(log_wait: Array) -> Array:
@@ -166,16 +166,20 @@ def _sample_events(law: MixtureHazard, key: Array, shape: Shape) -> Array:
     time = law.entry + jnp.exp(bisect(reached, high - 2, high, shape, 40))
     if not isinstance(law.kernel, Product):
         return time
-    first, *others = law.kernel.factors
-    pieces = law.pieces
-    y, spread = (jnp.broadcast_to(a := pieces.by_row(part, 1), (*shape, *a.shape[-2:])) for part in pieces[:2])
+    return jnp.concatenate([time[..., None], sample_marks(mark_key, law.kernel, law.pieces, time)], -1)
+
+
+def sample_marks(key: Array, kernel: Product, pieces: Pieces, time: Array) -> Array:
+    """Marks for events at `time`, along a new last axis."""
+    first, *others = kernel.factors
+    y, spread = (pieces.by_row(part, 1) for part in pieces[:2])
     shares = first(time[..., None], y[..., 0], spread[..., 0]) * pieces.by_row(real(pieces.weights))
-    chosen = jax.random.categorical(piece_key, jnp.log(shares))
+    chosen = jax.random.categorical(jax.random.fold_in(key, 0), jnp.log(shares))
     marks = [
-        place_in_kernel(jax.random.fold_in(mark_key, axis), factor, y[..., axis], spread[..., axis], chosen, -jnp.inf, jnp.inf)
+        place_in_kernel(jax.random.fold_in(key, axis), factor, y[..., axis], spread[..., axis], chosen, -jnp.inf, jnp.inf)
         for axis, factor in enumerate(others, 1)
     ]
-    return jnp.stack([time, *marks], -1)
+    return jnp.stack(marks, -1)
 
 
 class PanelCounts(RowLaw):

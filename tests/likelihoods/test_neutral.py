@@ -125,7 +125,7 @@ def test_strata_add_and_weights_repeat():
         rows = np.flatnonzero(strata == stratum).repeat(ROWS["weights"][strata == stratum])
         part = SurvivalData(ROWS["time"][rows], ROWS["event"][rows], entry=ROWS["entry"][rows])
         parts += NeutralToTheRight(prior, dist.Exponential(rates[stratum]), part, LOG_RISK[rows]).log_prob(part.values)
-    assert whole == pytest.approx(parts, abs=1e-9)
+    assert whole == pytest.approx(float(parts), abs=1e-9)
 
 
 def test_small_early_risk_sets_survive_float32():
@@ -146,7 +146,7 @@ def test_other_values_are_never_scored_as_the_data():
     law = NeutralToTheRight(levy.BetaProcess(1.0, 1.0), BASE, data)
     assert law.log_prob(other.values) == log_likelihood(levy.BetaProcess(1.0, 1.0), other)
     assert np.isnan(jax.jit(law.log_prob)(other.values))
-    assert jax.jit(law.log_prob)(data.values.copy()) == pytest.approx(law.log_prob(data.values))
+    assert jax.jit(law.log_prob)(data.values.copy()) == pytest.approx(float(law.log_prob(data.values)))
 
 
 def posterior(law, count=20_000):

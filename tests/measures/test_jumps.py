@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -76,7 +78,7 @@ REPARAM = {"x": crmpp.LevyReparam()}
 
 def mass_and_total(site, groups=None):
     def model():
-        with numpyro.plate("group", groups) if groups else numpyro.handlers.scope():
+        with numpyro.plate("group", groups) if groups else nullcontext():
             mass = numpyro.sample("mass", dist.Gamma(4.0, 2.0))
             numpyro.deterministic("total", jnp.exp(site(levy.GammaProcess(mass))).sum(-1))
 
@@ -152,7 +154,7 @@ def test_svi_finds_a_conjugate_posterior():
         numpyro.sample("x", Increments(levy.GammaProcess(1.0, 2.0), shape))
 
     def fitted(model, guide):
-        return SVI(model, guide, numpyro.optim.Adam(lambda i: 0.05 * 0.998**i), Trace_ELBO(16)).run(KEY, 2000, progress_bar=False).params
+        return SVI(model, guide, numpyro.optim.Adam(lambda i: 0.2 * 0.999**i), Trace_ELBO(16)).run(KEY, 4000, progress_bar=False).params
 
     np.testing.assert_allclose(fitted(model, guide)["shape"], 2 + counts, rtol=0.05)
     centred = numpyro.handlers.reparam(model, REPARAM)

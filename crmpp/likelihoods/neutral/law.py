@@ -90,7 +90,7 @@ class NeutralToTheRight(dist.Distribution):
         data = [self.data if np.array_equal(s, self.data.values.astype(s.dtype)) else self.data.with_values(s) for s in samples]
         return jnp.stack([_log_marginal(self, each) for each in data]).reshape(np.shape(value)[:-2])
 
-    def _sample_marks(self, key: Array, shape: Shape) -> Array | None:
+    def sample_marks(self, key: Array, shape: Shape) -> Array | None:
         if self.data.atoms is None:
             return None
         if self.marks is None:
@@ -104,7 +104,14 @@ class NeutralToTheRight(dist.Distribution):
         at_risk = risk_sums(sets, None if self.log_risk is None else jnp.exp(self.log_risk))
         free = sample_free_part(free_key, self.prior, sets, at_risk, counted("num_jumps", num_jumps), remainder)
         fixed = sample_fixed(fixed_key, self.prior, self.data, at_risk, self.log_risk)
-        return HazardPath(fixed, free, self._sample_marks(mark_key, free.times.shape))
+        return HazardPath(fixed, free, self.sample_marks(mark_key, free.times.shape))
+
+    def sample_prior(self, key: Array, num_jumps: int = 64) -> HazardPath:
+        """One draw of the measure from its prior, which has no jumps at the data's event times."""
+        (free_key, mark_key), sets = jax.random.split(key), self.data.risk_sets
+        free = sample_free_part(free_key, self.prior, sets, jnp.zeros(len(sets.change)), num_jumps, True)
+        fixed = jnp.zeros(len(self.data.deaths.blocks if self.data.atoms is None else self.data.atoms.count))
+        return HazardPath(fixed, free, self.sample_marks(mark_key, free.times.shape))
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         return _sample_rows(self, jax.random.split(key, math.prod(sample_shape))).reshape(self.shape(sample_shape))
@@ -145,16 +152,14 @@ def _sample_rows(law: NeutralToTheRight, keys: Array) -> Array:
     data, rows = law.data, len(law.data)
 
     def one(key: Array) -> Array:
-        free_key, level_key, atom_key, drift_key = jax.random.split(key, 4)
-        nobody = jnp.zeros(len(data.risk_sets.change))
-        free = sample_free_part(free_key, law.prior, data.risk_sets, nobody, _PREDICTIVE_JUMPS, True)
+        path_key, level_key, drift_key = jax.random.split(key, 3)
+        _, free, atom_marks = law.sample_prior(path_key, _PREDICTIVE_JUMPS)
         level = jax.random.exponential(level_key, (rows,)) * (1.0 if law.log_risk is None else jnp.exp(-law.log_risk))
         passages = jax.vmap(_first_passage, (0, None, None))(free, real(data.entry), level)
         time, atom = (part[data.strata, jnp.arange(rows)] for part in passages)
         columns = [time[:, None], time[:, None] < free.grid[data.strata, -1:]]
-        atom_marks = law._sample_marks(atom_key, free.times.shape)
         if atom_marks is not None:
-            columns.append(jnp.where(atom[:, None] >= 0, atom_marks[data.strata, atom], law._sample_marks(drift_key, (rows,))))
+            columns.append(jnp.where(atom[:, None] >= 0, atom_marks[data.strata, atom], law.sample_marks(drift_key, (rows,))))
         return jnp.concatenate(columns, 1)
 
     return jax.lax.map(one, keys, batch_size=max(1, 2**14 // (data.num_strata * (rows + _PREDICTIVE_JUMPS))))

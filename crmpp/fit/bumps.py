@@ -1,0 +1,96 @@
+"""The cells of the default hazard prior: bumps of several widths, on a time scale that follows the events."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from crmpp.frames.subjects import Subjects
+from crmpp.kernels import LogNormal
+from crmpp.kernels.tabulated import Tabulated
+from crmpp.models.scales import Scales
+from crmpp.numerics.arrays import Host, bucket
+
+# For each level: its bumps' width as a share of warped follow-up, the gamma shape of a bump's weight, the gamma shape
+# of the level's share, and its mean share of the hazard. The first level is one bump, so wide as to be constant.
+LEVELS = ((2.0, 2.0, 0.4, 1.0), (0.3, 0.5, 0.4, 1.0), (0.12, 0.5, 0.4, 1.0), (0.05, 0.5, 0.4, 1.0), (0.025, 0.5, 0.4, 1.0))
+SPACING = 1.3
+MEDIAN_PLACE = 0.4
+POWERS = np.linspace(-6, 6, 49)
+
+
+class Warp(NamedTuple):
+    """u = log(1 + t / shift) / length runs from 0 to 1 over follow-up, with t counted from `offset`."""
+
+    offset: float
+    shift: float
+    length: float
+
+    def time(self, u: Host) -> Host:
+        return self.shift * np.expm1(self.length * u)
+
+
+def choose_warp(subjects: Subjects) -> Warp:
+    """Nearly linear, unless most events come early. Then their median is drawn towards the middle."""
+    offset = float(subjects.origins.min())
+    span = float(subjects.end.max()) - offset or 1.0
+    times, counts = subjects.event_times[subjects.event], subjects.num_events[subjects.event]
+    median = np.quantile(times - offset, 0.5, weights=counts, method="inverted_cdf") / span if len(times) else 1.0
+    lengths = np.linspace(0.1, 9, 90)
+    length = float(np.interp(MEDIAN_PLACE, np.log1p(np.expm1(lengths) * max(median, 1e-9)) / lengths, lengths))
+    return Warp(offset, span / np.expm1(length), length)
+
+
+class Bumps(NamedTuple):
+    warp: Warp
+    kernel: LogNormal
+    locations: Host
+    places: Host
+    sizes: tuple[int, ...]
+
+
+def place_bumps(warp: Warp) -> Bumps:
+    places = [np.array([0.5])]
+    for width, *_ in LEVELS[1:]:
+        places.append(np.linspace(-width, 1 + width, round((1 + 2 * width) / (SPACING * width)) + 1))
+    sizes = tuple(map(len, places))
+    widths = np.repeat([level[0] for level in LEVELS], sizes) * warp.length
+    # A log-normal density peaks at its median times exp(-width²).
+    locations = warp.shift * np.expm1(warp.length * np.concatenate(places) + widths**2)
+    return Bumps(warp, LogNormal(widths, warp.shift), locations, np.concatenate(places), sizes)
+
+
+def choose_nodes(warp: Warp, times: Host, events: float) -> Host:
+    """Every distinct time if there are few, and otherwise a grid that is finer the more events there are."""
+    most = 128 if events <= 2000 else 256 if events <= 200_000 else 384
+    distinct = np.unique(np.append(times[:: max(1, len(times) // 4096)], 0.0))
+    if len(distinct) <= most and np.isin(times, distinct).all():
+        return np.append(distinct, warp.time(1 + np.arange(1, 1 + bucket(len(distinct), 32, 2) - len(distinct)) / 1000))
+    return warp.time(np.linspace(0, 1, most))
+
+
+@jax.jit
+def _tables(kernel: LogNormal, locations: Host, nodes: Host) -> Tabulated:
+    return Tabulated(kernel(nodes[:, None], locations), kernel.integral(0.0, nodes[:, None], locations))
+
+
+def tabulate(bumps: Bumps, nodes: Host) -> Tabulated:
+    return jax.tree.map(np.array, _tables(*jax.tree.map(np.array, (bumps.kernel, bumps.locations, nodes))))
+
+
+def prior_scales(bumps: Bumps, nodes: Host, counts: Host, exposure: Host) -> Scales:
+    """The prior, centred for each group on a hazard ∝ exp(power · u) that is fitted to its events and exposure by node."""
+    warp, (widths, shapes, level_shapes, shares) = bumps.warp, np.transpose(LEVELS)
+    u = np.minimum(np.log1p(nodes / warp.shift) / warp.length, 1.0)
+    powers = POWERS * max(1.0, warp.length / 3)
+    expected = np.maximum(exposure @ np.exp(u[:, None] * powers), 1e-300)
+    events = counts.sum(-1, keepdims=True)
+    power = powers[np.argmax((counts @ u)[..., None] * powers - events * np.log(expected) - POWERS**2 / 8, -1)][..., None]
+    at_risk = (exposure * np.exp(power * u)).sum(-1, keepdims=True)
+    height = np.maximum(events, 0.5) / np.where(at_risk > 0, at_risk, warp.time(np.ones(1))) * np.exp(power * np.clip(bumps.places, 0, 1))
+    height[..., 0] = height[..., 1:].min(-1)
+    # The weight that gives a bump its height. Neighbours overlap, so a level is higher than each of its bumps.
+    width = np.asarray(bumps.kernel.width)
+    peak = np.exp(width**2 / 2) / (np.sqrt(2 * np.pi) * width * (bumps.locations + warp.shift))
+    overlap = np.where(np.arange(len(width)) == 0, 1.0, np.sqrt(2 * np.pi) / SPACING)
+    return Scales(bumps.locations, height * np.repeat(shares / shares.sum(), bumps.sizes) / (peak * overlap), shapes, level_shapes, bumps.sizes)

@@ -1,0 +1,103 @@
+"""What the one-call functions share: their settings, and turning sites into labelled draws."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from crmpp.frames.design import Design, group_means
+from crmpp.frames.subjects import Subjects
+from crmpp.infer.chains import Run, Settings
+from crmpp.infer.workers import Workers
+from crmpp.models.regression import Regression
+from crmpp.numerics.arrays import Host, bucket, counted, padded
+from crmpp.observations.checks import require_memory
+from crmpp.results.fit import as_dataset
+from crmpp.results.survival.population import Effects
+
+_INTERNAL = ("beta", "frailty_root", "frailty_base", "level_base", "mu", "mu_base", "mu_rest", "mu_locations", "mu_log_weights", "mu_widths", "_mixture")
+
+
+def read_settings(chains: int, draws: int, seed: int, progress: bool, devices: Sequence[Any] | None) -> Settings:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be an integer of at least 0, but got {seed!r}.")
+    chains, draws = counted("chains", chains), counted("draws", draws)
+    require_memory(300 * chains * draws, f"{chains} chains of {draws} draws", "Ask for fewer draws.")
+    return Settings(chains, draws, int(seed), Workers(devices, progress))
+
+
+def check_method(method: str, choices: tuple[str, ...]) -> None:
+    if method not in choices:
+        raise ValueError(f"method must be one of {', '.join(map(repr, choices))}, but got {method!r}.")
+
+
+def flat(sites: Any) -> Any:
+    """Chains end to end."""
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), sites)
+
+
+def labelled(run: Run, settings: Settings, own: dict[str, Host], dims: dict[str, list[str]], coords: dict[str, Any]) -> tuple[xr.Dataset, xr.Dataset, dict[str, Any]]:
+    """The first three fields of a `Fit`: the fit's `own` parameters and the user's sites, statistics and notes."""
+    sample = {"chain": np.arange(settings.chains), "draw": np.arange(settings.draws)}
+    parameters = own | {name: values for name, values in run.sites.items() if name not in _INTERNAL}
+    if "mu_num_clusters" in parameters:
+        parameters["num_clusters"] = parameters.pop("mu_num_clusters")
+    notes = {"chains": settings.chains, "draws": settings.draws, "seed": settings.seed} | run.notes
+    return as_dataset(parameters, dims, sample | coords), as_dataset(run.stats, None, sample), notes
+
+
+class Layout:
+    """How subjects become a model's rows: padded so that similar sizes share code, and repeated for each cause."""
+
+    def __init__(self, subjects: Subjects, design: Design | None, causes: int) -> None:
+        self.subjects, self.design, self.causes, self.rows = subjects, design, causes, bucket(len(subjects), least=32, steps=8 if len(subjects) > 1024 else 2)
+        self.num_groups = causes * subjects.num_strata
+        self.stretch = float(np.sqrt(1 + subjects.num_events.sum() / causes))
+        if design is not None:
+            self.spread = np.sqrt(subjects.weights @ design.matrix**2 / subjects.weights.sum())
+
+    def column(self, values: Host, fill: Any = 0) -> Host:
+        return np.concatenate([padded(values, self.rows, fill)] * self.causes)
+
+    def by_cause(self, values: Host) -> Host:
+        """`values` in the block of each row's own cause, and 0 in the others."""
+        own = np.maximum(self.subjects.cause, 0) * (self.causes > 1)
+        return np.concatenate([padded(values * (own == cause), self.rows) for cause in range(self.causes)])
+
+    @property
+    def group(self) -> Host:
+        return (self.column(self.subjects.stratum) + self.subjects.num_strata * np.arange(self.causes).repeat(self.rows)).astype(np.int32)
+
+    def event_centres(self) -> Host:
+        """The mean covariates of each group's events, shaped (cause, stratum, term)."""
+        assert self.design is not None
+        means = group_means(self.column(self.design.matrix), self.group, self.by_cause(self.subjects.num_events), self.num_groups)
+        return means.reshape(self.causes, self.subjects.num_strata, -1)
+
+    def regression(self, centres: Host | None = None) -> Regression:
+        subjects, x = self.subjects, None
+        if self.design is not None:
+            blocks = [self.design.matrix] if centres is None else [self.design.matrix - each[subjects.stratum] for each in centres]
+            x = np.stack([padded(block / self.spread, self.rows).T for block in blocks])
+        cluster = None if subjects.cluster is None else padded(subjects.cluster.astype(np.int32), self.rows)
+        return Regression(x, cluster, self.stretch, self.causes, len(subjects.clusters or ()))
+
+    def effects(self, sites: dict[str, Host], draws: int) -> Effects:
+        """From sites whose chains lie end to end."""
+        coefficients = np.zeros((draws, 0, self.causes))
+        if self.design is not None:
+            coefficients = (sites["beta"] / (self.stretch * self.spread)).transpose(0, 2, 1)
+        return Effects(coefficients, sites.get("frailty_variance"), sites.get("log_frailty"))
+
+    def label(self, run: Run, settings: Settings, effects: Effects) -> tuple[xr.Dataset, xr.Dataset, dict[str, Any]]:
+        own, dims, coords = {}, {"coefficients": ["term"], "log_frailty": ["frailty"]}, {}
+        if self.subjects.clusters is not None:
+            coords["frailty"] = self.subjects.clusters
+        if self.design is not None:
+            coefficients, coords["term"] = effects.coefficients.reshape(*settings[:2], -1, self.causes), self.design.terms
+            own["coefficients"] = coefficients[..., 0] if self.subjects.causes is None else coefficients
+            if self.subjects.causes is not None:
+                dims["coefficients"], coords["mark"] = ["term", "mark"], self.subjects.causes
+        return labelled(run, settings, own, dims, coords)

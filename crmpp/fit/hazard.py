@@ -1,0 +1,184 @@
+"""`fit_hazard`."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from crmpp.fit import bumps
+from crmpp.fit.alternating import Alternating
+from crmpp.fit.chosen import fit_chosen, sample_by
+from crmpp.fit.common import Layout, check_method, flat, read_settings
+from crmpp.frames.design import Design, take
+from crmpp.frames.subjects import Subjects, read_subjects
+from crmpp.infer.chains import Hamiltonian, Run, Sampler, Settings, run_chains
+from crmpp.infer.hamiltonian import Tuning
+from crmpp.kernels import Kernel
+from crmpp.kernels.tabulated import Separable
+from crmpp.levy.local import as_pytree
+from crmpp.measures.measure import Measure
+from crmpp.models.mixture import Binned, Chosen, HazardInputs, HazardRows, Smooth, binned_model, hazard_model
+from crmpp.models.priors import MixturePrior, is_program, needs_kernel, settle
+from crmpp.numerics.arrays import Host, replaced
+from crmpp.observations.checks import require_memory
+from crmpp.results.mixtures import MixtureDraws
+from crmpp.results.survival.fit import SurvivalFit
+from crmpp.results.survival.selection import Sample
+from crmpp.results.survival.smooth import MixtureBaseline, follow_up_nodes
+
+TUNING = Tuning(num_warmup=300)
+EVENTS_TO_ALTERNATE = 30  # for each term; with fewer, a coefficient's conditional law is too far from normal
+
+
+def _on_nodes(position: Host, values: Host, group: Host, shape: tuple[int, int]) -> Host:
+    """Share each value between the two nodes around its position."""
+    node = np.minimum(position.astype(np.intp), shape[1] - 2)
+    upper, index = values * (position - node), group * np.intp(shape[1]) + node
+    return (np.bincount(index, values - upper, np.prod(shape)) + np.bincount(index + 1, upper, np.prod(shape))).reshape(shape)
+
+
+class _Problem:
+    def __init__(self, subjects: Subjects, design: Design | None, prior: Any, settings: Settings) -> None:
+        self.subjects, self.design, self.prior, self.settings = subjects, design, prior, settings
+        self.layout = layout = Layout(subjects, design, len(subjects.causes or [0]))
+        self.groups = (layout.num_groups,) if layout.num_groups > 1 else ()
+        self.events = int(subjects.num_events.sum())
+        optional = {name: layout.column(values) for name in ("upper", "count", "mark") if (values := getattr(subjects, name)) is not None}
+        time, entry = layout.column(subjects.time, subjects.start[0]), layout.column(subjects.start, subjects.start[0])
+        if "upper" in optional:
+            optional["upper"] = layout.column(subjects.upper, np.inf)
+        self.rows = HazardRows(time, entry, layout.by_cause(subjects.event), layout.column(subjects.weights), layout.group if self.groups else None, **optional)
+
+    def result(self, run: Run, kernel: Kernel, measure: Measure, offset: float = 0.0) -> tuple[SurvivalFit, list[MixtureDraws]]:
+        subjects, strata = self.subjects, self.subjects.num_strata
+        effects, mixtures = self.layout.effects(flat(run.sites), measure.log_weights.shape[0]), MixtureDraws.of_members(kernel, measure)
+        grid = follow_up_nodes(subjects.event_times[subjects.event], subjects.origins.min(), max(subjects.end.max(), 1e-300))
+        baseline = MixtureBaseline([mixtures[stratum::strata] for stratum in range(strata)], subjects.origins, offset, grid, self.mark_range)
+        return SurvivalFit(*self.layout.label(run, self.settings, effects), Sample(subjects, effects, self.design), baseline), mixtures
+
+    @property
+    def mark_range(self) -> Host | None:
+        marks = None if self.subjects.mark is None else self.subjects.mark[self.subjects.event]
+        return None if marks is None else np.column_stack([marks.min(0), marks.max(0) + (np.ptp(marks, 0) == 0)])
+
+    def fit_chosen(self, kernel: Any, method: str) -> SurvivalFit:
+        subjects, rows, span = self.subjects, self.rows, np.array([[self.subjects.origins.min(), self.subjects.end.max()]])
+        box = span if self.mark_range is None else np.concatenate([span, self.mark_range])
+        totals = (np.bincount(self.layout.group, values) for values in (self.layout.by_cause(subjects.num_events), rows.weights * (rows.time - rows.entry)))
+        volume = (np.ptp(span) * np.maximum(next(totals), 0.5) / np.maximum(next(totals), np.ptp(span) / 100)).reshape(self.groups)
+        inputs = HazardInputs(rows, self.layout.regression(), self.prior, Chosen(kernel, box, volume, 8, self.groups))
+        return fit_chosen(hazard_model, inputs, method, self.settings, self.events, lambda run: self.result(run, *flat(run.sites["_mixture"])))
+
+    def fit_smooth(self, method: str) -> SurvivalFit:
+        subjects, layout = self.subjects, self.layout
+        warp = bumps.choose_warp(subjects)
+        cells, times = bumps.place_bumps(warp), {name: t - warp.offset for name in ("time", "entry", "upper") if (t := getattr(self.rows, name)) is not None}
+        require_memory(3 * layout.num_groups * len(cells.locations) * self.settings.chains * self.settings.draws, "The draws", "Merge strata.")
+        nodes = bumps.choose_nodes(warp, np.concatenate([t[np.isfinite(t)] for t in times.values()]), self.events)
+        positions = {name: np.where(np.isfinite(t), np.interp(t, nodes, np.arange(len(nodes))), t) for name, t in times.items()}
+        tables, shape, group = bumps.tabulate(cells, nodes), (layout.num_groups, len(nodes)), layout.group
+        middle = positions["time"] if "upper" not in times and subjects.count is None else np.interp(layout.column(subjects.event_times) - warp.offset, nodes, np.arange(len(nodes)))
+        counts = _on_nodes(middle, layout.by_cause(subjects.num_events), group, shape)
+        ends = _on_nodes(middle if "upper" in times else positions["time"], self.rows.weights, group, shape) - _on_nodes(positions["entry"], self.rows.weights, group, shape)
+        between = np.pad(ends[:, :0:-1].cumsum(1)[:, ::-1] * np.diff(nodes), ((0, 0), (1, 1)))
+        counts, ends, at_risk = (part.reshape(*self.groups, -1) for part in (counts, ends, (between[:, 1:] + between[:, :-1]) / 2))
+        scales = bumps.prior_scales(cells, nodes, counts, at_risk)
+        # Centring on the events keeps the coefficients from being correlated with the baseline's level.
+        centres = None if self.design is None else layout.event_centres()
+
+        def build(run: Run) -> SurvivalFit:
+            log_weights = flat(run.sites["_mixture"])
+            if centres is not None:
+                shift = np.einsum("dpc,csp->dcs", layout.effects(flat(run.sites), len(log_weights)).coefficients, centres)
+                log_weights = log_weights - shift.reshape(-1, *self.groups, 1)
+            kernel = jax.tree.map(lambda leaf: np.asarray(leaf)[None], cells.kernel)
+            measure = replaced(Measure(0.0, 0.0), locations=cells.locations[None], log_weights=log_weights, widths=0 * cells.locations[None])
+            return self.result(run, kernel, measure, warp.offset)[0]
+
+        def watch(sites: dict[str, Host]) -> Host:
+            return build(Run(sites, {}, {})).monitored()
+
+        inputs = HazardInputs(self.rows._replace(**positions), layout.regression(centres), self.prior, Smooth(scales, tables))
+        if method == "gibbs":
+            inputs = inputs._replace(rows=self.rows._replace(**times), mixture=Smooth(scales, cells.kernel))
+        if method == "auto":
+            binned = Binned(scales, Separable(((tables.values,),)), counts, ends @ tables.integrals)
+            run = run_chains(*self._fastest(inputs, binned), self.settings, watch)
+            run.notes["method"] = "hmc"
+        else:
+            run = sample_by(method, hazard_model, inputs, self.settings, self.events, watch)
+        run.notes.update({} if method == "gibbs" else {"num_nodes": len(nodes)})
+        return build(run)
+
+    def _fastest(self, inputs: HazardInputs, binned: Binned) -> tuple[Sampler, Any]:
+        subjects = self.subjects
+        if subjects.cluster is None and subjects.upper is None and subjects.count is None:
+            if self.design is None:
+                return Hamiltonian(binned_model, TUNING), binned
+            fewest = np.bincount(subjects.cause[subjects.event], subjects.weights[subjects.event], self.layout.causes).min()
+            if fewest >= EVENTS_TO_ALTERNATE * len(self.design.terms):
+                return Alternating(TUNING), (inputs, binned)
+        return Hamiltonian(hazard_model, TUNING), inputs
+
+
+def _one_row_each(subjects: Subjects, design: Design | None) -> tuple[Subjects, Design | None]:
+    """Weights as repeated rows."""
+    require_memory(1000 * subjects.weights.sum(), "Repeating the weighted rows", 'Use method="auto".')
+    rows = np.arange(len(subjects)).repeat(subjects.weights.astype(int))
+    arrays = {field.name: values[rows] for field in fields(subjects) if isinstance(values := getattr(subjects, field.name), np.ndarray)}
+    repeated = replace(subjects, **arrays | {"weights": np.ones(len(rows))})
+    return repeated, design and replace(design, columns=take(design.columns, rows), matrix=design.matrix[rows])
+
+
+def fit_hazard(
+    data: Any = None,
+    *,
+    time: Any,
+    event: Any = None,
+    covariates: str | Sequence[str] | None = None,
+    entry: Any = None,
+    count: Any = None,
+    mark: Any = None,
+    strata: Any = None,
+    frailty: Any = None,
+    weights: Any = None,
+    origin: Any = None,
+    on_invalid: str = "raise",
+    kernel: Any = None,
+    prior: Any = None,
+    prior_only: bool = False,
+    method: str = "auto",
+    chains: int = 4,
+    draws: int = 1000,
+    seed: int = 0,
+    progress: bool = True,
+    devices: Sequence[Any] | None = None,
+) -> SurvivalFit:
+    """Fit a smooth hazard, as a mixture of kernels over a completely random measure.
+
+    The arguments are those of `fit_survival`, and these.
+
+    Args:
+        time: Also a pair `(lower, upper)`, for an event in (lower, upper]. A missing or infinite upper bound is right
+            censoring, a missing or zero lower bound left censoring, and equal bounds an exact time.
+        count: The number of events in (entry, time], for panel counts.
+        kernel: One from `crmpp.kernels`, or a function that samples its parameters and returns one. By default, bumps of
+            several widths are mixed, so that the smoothness adapts.
+        prior: A `MixturePrior`, an intensity, or a function that samples hyperparameters and returns either.
+        method: `"auto"` takes the fastest valid sampler, `"nuts"` NumPyro's NUTS, and `"gibbs"` Proposition 2.
+    """
+    arguments, settings = locals(), read_settings(chains, draws, seed, progress, devices)
+    check_method(method, ("auto", "nuts", "gibbs"))
+    subjects, design = read_subjects(data, arguments)
+    if method == "gibbs" and subjects.upper is not None:
+        subjects, design = _one_row_each(subjects, design)
+    with jax.enable_x64(True):
+        prior, kernel = as_pytree(prior) if is_program(prior) else settle(prior, MixturePrior), as_pytree(kernel) if is_program(kernel) else kernel
+        problem, method = _Problem(subjects, design, prior, settings), "prior" if prior_only else method
+        is_smooth = kernel is None and subjects.mark is None and not needs_kernel(prior)
+        fit = problem.fit_smooth(method) if is_smooth else problem.fit_chosen(kernel, method)
+    if not prior_only:
+        fit.check()
+    return fit

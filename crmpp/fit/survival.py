@@ -1,0 +1,210 @@
+"""`fit_survival`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from numpyro import handlers
+
+from crmpp.fit.centring import fit_weibull
+from crmpp.fit.common import Layout, check_method, flat, read_settings
+from crmpp.frames.subjects import Subjects, is_interval, read_subjects
+from crmpp.infer.chains import NoUTurn, Run, Settings, run_chains
+from crmpp.infer.independent import BatchedMetropolis, sample_prior
+from crmpp.infer.laplace import MOST_DIMENSIONS
+from crmpp.infer.target import Target
+from crmpp.infer.workers import as_key, key_data
+from crmpp.levy import BetaProcess
+from crmpp.levy.local import as_pytree
+from crmpp.likelihoods.neutral.continuous import HORIZON
+from crmpp.likelihoods.neutral.law import HazardPath
+from crmpp.models.neutral import NeutralInputs, neutral_model
+from crmpp.models.priors import SurvivalPrior, is_program, settle
+from crmpp.numerics.arrays import Host
+from crmpp.observations.checks import require_memory
+from crmpp.observations.deaths import MOST_EXACT_TIMES
+from crmpp.observations.survival import SurvivalData
+from crmpp.results.survival.fit import SurvivalFit
+from crmpp.results.survival.selection import Sample
+from crmpp.results.survival.steps import StepBaseline, step_measures
+
+_BASELINE_STREAM = 4
+_EAGER_VALUES = 4e7  # a baseline with more values than this waits until it is asked for
+_DRIFT_MARKS = 2048
+
+
+@dataclass(frozen=True)
+class _DrawPath:
+    num_jumps: int
+    remainder: bool
+    prior_only: bool
+
+    def __call__(self, inputs: NeutralInputs, draw: tuple[Array, dict[str, Array]]) -> HazardPath:
+        law, key = handlers.substitute(neutral_model, draw[1])(inputs), as_key(draw[0])
+        return law.sample_prior(key, self.num_jumps) if self.prior_only else law.sample_posterior(key, self.num_jumps, self.remainder)
+
+
+def _choose_path(inputs: NeutralInputs, prior_only: bool) -> _DrawPath:
+    """A beta process's series converges so fast that a slightly longer one leaves no remainder worth drawing."""
+    prior = inputs.prior
+    if not is_program(prior) and prior.base is None and (prior.levy is None or isinstance(prior.levy, BetaProcess)):
+        (scale, shape), sets = inputs.weibull, inputs.data.risk_sets
+        activity = 1.0 if prior.levy is None else np.max(prior.levy.mass * np.maximum(prior.levy.concentration, 1))
+        needed = 5 * activity * (((sets.last / scale) ** shape - (sets.origin / scale) ** shape).max() + HORIZON)
+        if needed <= 128:
+            return _DrawPath(64 if needed <= 64 else 128, False, prior_only)
+    return _DrawPath(64, True, prior_only)
+
+
+class _Problem:
+    def __init__(self, layout: Layout, prior: Any, settings: Settings, prior_only: bool) -> None:
+        subjects, self.layout, self.settings = layout.subjects, layout, settings
+        marks = subjects.mark if subjects.causes is None or layout.causes > 1 else subjects.cause
+        marks = marks[:, 0] if marks is not None and marks.shape[1:] == (1,) else marks
+        data = SurvivalData(
+            layout.column(subjects.time, subjects.time.max()),
+            layout.by_cause(subjects.event),
+            entry=None if subjects.entry is None else layout.column(subjects.entry),
+            mark=None if marks is None else layout.column(marks),
+            strata=layout.group,
+            weights=layout.column(subjects.weights),
+            origin=subjects.origin or None if subjects.entry is None else subjects.origin,
+        )
+        events = layout.by_cause(subjects.num_events).reshape(layout.causes, -1)[:, : len(subjects)]
+        weibull = fit_weibull(subjects.time, subjects.entry, events, subjects.weights, subjects.stratum)
+        weibull = tuple(part[0] for part in weibull) if layout.num_groups == 1 else weibull
+        self.inputs = NeutralInputs(data, layout.regression(), prior, weibull)
+        self.shared, self.draw_path = settings.workers.share(self.inputs), _choose_path(self.inputs, prior_only)
+        self.keys = key_data(settings.seed, _BASELINE_STREAM, settings.chains * settings.draws)
+        fixed = len(data.deaths.blocks if data.atoms is None else data.atoms.count)
+        self.path_size = fixed + layout.num_groups * (3 * self.draw_path.num_jumps + 200 * self.draw_path.remainder)
+        by_quadrature = is_program(prior) or getattr(prior.levy, "near_gamma", 0) is None
+        self.work = len(data) * (30 if by_quadrature else 1)
+        self.path_batch = settings.workers.batch_size(self.work + self.path_size, len(self.keys))
+        self.is_eager = self.path_size * len(self.keys) <= _EAGER_VALUES
+
+    def _start(self) -> Host:
+        regression = self.inputs.regression
+        if is_program(self.inputs.prior):
+            target = Target(neutral_model, (self.shared,))
+            start = target.unflatten(jax.jit(lambda inputs: Target(neutral_model, (inputs,)).prior_median(jax.random.key(0)))(self.shared))
+            return np.asarray(target.flatten({name: value * (name != "beta") for name, value in start.items()}))
+        return np.zeros(0 if regression.x is None else regression.causes * regression.x.shape[1])
+
+    def sample(self, method: str) -> Run:
+        settings, has_frailty = self.settings, self.inputs.regression.cluster is not None
+        start = self._start()
+        if not len(start) and not has_frailty:
+            return Run({}, {}, {"method": "exact"})
+        if self.draw_path.prior_only:
+            return sample_prior(neutral_model, self.inputs, settings)
+        frame = None
+        if len(start) <= MOST_DIMENSIONS and not has_frailty:
+            if self.is_eager and not is_program(self.inputs.prior):
+                example = self.keys, {"beta": start.reshape(1, self.layout.causes, -1)}
+                settings.workers.prepare(self.draw_path, self.shared, example, self.path_batch)
+            metropolis = BatchedMetropolis(neutral_model, self.shared, settings, self.work)
+            frame = metropolis.approximate(start)
+            if method == "auto" and (run := metropolis.run(frame)):
+                return run
+        sampler = NoUTurn(neutral_model, 400 if frame is None else 200, 0.9, is_program(self.inputs.prior) and not has_frailty)
+        run = run_chains(sampler, (self.inputs, frame), settings, _parameters)
+        return run._replace(notes=run.notes | {"method": "nuts"})
+
+    def baseline(self, sites: dict[str, Host]) -> StepBaseline:
+        data, prior, strata = self.inputs.data, self.inputs.prior, self.layout.subjects.num_strata
+        require_memory(2 * self.path_size * len(self.keys), "Draws of the baseline", "Ask for fewer draws, or merge strata.")
+        paths = self.settings.workers.map(self.draw_path, self.shared, (self.keys, sites), self.path_batch, "drawing the baseline")
+        drift_marks = None if paths.marks is None or (not is_program(prior) and prior.marks is None) else pooled_marks(paths)
+        measures = step_measures(data, paths, drift_marks)
+        return StepBaseline([measures[stratum::strata] for stratum in range(strata)])
+
+
+def pooled_marks(paths: HazardPath) -> Host:
+    """A sample from the prior law of marks: those that the first atoms of the draws were given."""
+    assert paths.marks is not None
+    return np.asarray(paths.marks[:, 0], float).swapaxes(0, 1).reshape(-1, paths.marks.shape[-1])[: 16 * _DRIFT_MARKS]
+
+
+def _parameters(sites: dict[str, Host]) -> Host:
+    """The columns that must converge. The baseline is drawn exactly, so it follows them."""
+    read = [values for name, values in sites.items() if name not in ("frailty_root", "frailty_base", "log_frailty")]
+    return np.concatenate([values.reshape(*values.shape[:2], -1) for values in read], -1)
+
+
+def _separate_causes(subjects: Subjects, has_effects: bool) -> int:
+    """How many measures the causes get: one between them, unless effects differ by cause or times must be pooled."""
+    if subjects.causes is None:
+        return 1
+    return len(subjects.causes) if has_effects or len(np.unique(subjects.time[subjects.event])) > 2 * MOST_EXACT_TIMES else 1
+
+
+def fit_survival(
+    data: Any = None,
+    *,
+    time: Any,
+    event: Any = None,
+    covariates: str | Sequence[str] | None = None,
+    entry: Any = None,
+    mark: Any = None,
+    strata: Any = None,
+    frailty: Any = None,
+    weights: Any = None,
+    origin: Any = None,
+    on_invalid: str = "raise",
+    prior: Any = None,
+    prior_only: bool = False,
+    method: str = "auto",
+    chains: int = 4,
+    draws: int = 1000,
+    seed: int = 0,
+    progress: bool = True,
+    devices: Sequence[Any] | None = None,
+) -> SurvivalFit:
+    """Fit a spatial neutral-to-the-right model: the Bayesian counterpart of Kaplan-Meier, Aalen-Johansen and Cox.
+
+    A column argument is a name in `data` or an array.
+
+    Args:
+        data: A pandas or polars frame, or a dict of arrays.
+        time: When each row ends, as numbers or timedeltas.
+        event: Whether it ends in an event: bool, 0/1 or yes/no. `True` says that all do.
+        covariates: A formula such as `"age + C(sex)"`, or a list of columns, for proportional hazards.
+        entry: When each row starts to be at risk, for delayed entry and start/stop rows.
+        mark: What is seen at an event: a cause, a number, or a list of columns of numbers.
+        strata: Groups that each have their own baseline.
+        frailty: Groups that each share a gamma frailty.
+        weights: How many subjects each row stands for.
+        origin: Condition on survival to this time.
+        on_invalid: `"drop"` leaves out rows with missing or impossible values, in place of an error.
+        prior: A `SurvivalPrior`, an intensity, or a function that samples hyperparameters and returns either.
+        prior_only: Draw from the prior, with its defaults set from the data.
+        method: `"auto"` takes the fastest valid sampler, and `"nuts"` NumPyro's NUTS.
+        draws: Draws for each chain.
+        devices: JAX devices over which to spread the chains and draws.
+    """
+    arguments, settings = locals(), read_settings(chains, draws, seed, progress, devices)
+    check_method(method, ("auto", "nuts"))
+    if is_interval(time):
+        raise ValueError("fit_survival needs exact or right-censored times. For time=(lower, upper), use fit_hazard.")
+    subjects, design = read_subjects(data, arguments)
+    layout = Layout(subjects, design, _separate_causes(subjects, design is not None or frailty is not None))
+    with jax.enable_x64(True):
+        problem = _Problem(layout, as_pytree(prior) if is_program(prior) else settle(prior, SurvivalPrior), settings, prior_only)
+        run = problem.sample(method)
+    sites = flat(run.sites)
+    effects, pooled = layout.effects(sites, chains * draws), problem.inputs.data.deaths
+    run.notes.update(prior_only=prior_only, num_jumps=problem.draw_path.num_jumps)
+    if pooled.pooled is not None:
+        run.notes["exact_at_times"] = int(pooled.times.block.max()) + 1
+    fit = SurvivalFit(*layout.label(run, settings, effects), Sample(subjects, effects, design), StepBaseline([]))
+    if problem.is_eager:
+        fit.baseline = problem.baseline(sites)
+    else:
+        fit.defer_baseline(lambda: problem.baseline(sites))
+    if run.notes["method"] == "nuts":
+        fit.check(_parameters(run.sites))
+    return fit

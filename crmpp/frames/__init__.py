@@ -1,0 +1,1 @@
+"""From data frames and formulas to checked arrays. All three one-call fits read their input through here."""

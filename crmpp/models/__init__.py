@@ -1,0 +1,1 @@
+"""The NumPyro programs behind the one-call fits. Each takes its data as one pytree, so it compiles once for a shape."""

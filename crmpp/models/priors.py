@@ -1,0 +1,85 @@
+"""What `prior=` can say. Whatever is left as None gets its default from the data."""
+
+from typing import Any
+
+import numpyro.distributions as dist
+
+from crmpp.kernels import Kernel
+from crmpp.levy import BetaStacyProcess, Levy
+from crmpp.levy.local import LocalLevy, as_pytree
+from crmpp.numerics.arrays import Numeric, positive, pytree, static
+
+
+@pytree
+class SurvivalPrior:
+    """The prior of `fit_survival`.
+
+    Args:
+        levy: The intensity, as `NeutralToTheRight` takes it. By default `BetaProcess(1, 1)`.
+        base: The distribution on which it is centred. By default a Weibull fitted to the data.
+        marks: The law of marks, with causes numbered from 0 in sorted order. By default uniform on those seen.
+        coefficient_scale: The s.d. of the Normal prior on each coefficient, per s.d. of its term.
+        frailty_scale: The scale of the half-normal prior on the frailty's s.d.
+    """
+
+    levy: LocalLevy | BetaStacyProcess | None = None
+    base: dist.Distribution | None = None
+    marks: dist.Distribution | None = None
+    coefficient_scale: Numeric = 2.5
+    frailty_scale: Numeric = 1.0
+
+    def __post_init__(self) -> None:
+        _check(self)
+
+
+@pytree
+class MixturePrior:
+    """The prior of `fit_hazard` and `fit_intensity`. `levy`, `base` and the sizes go with a `kernel=`.
+
+    Args:
+        levy: The intensity. By default a gamma process whose mean matches the data's crude rate.
+        base: The law of the kernels' locations. By default it covers the data.
+        num_cells: Cells along each axis. By default, as many as the accuracy rule needs.
+        num_jumps: Use this many Ferguson-Klass atoms in place of cells.
+        coefficient_scale: The s.d. of the Normal prior on each coefficient, per s.d. of its term.
+        frailty_scale: The scale of the half-normal prior on the frailty's s.d.
+    """
+
+    levy: LocalLevy | None = None
+    base: dist.Distribution | None = None
+    num_cells: int | tuple[int, ...] | None = static(default=None)
+    num_jumps: int | None = static(default=None)
+    coefficient_scale: Numeric = 2.5
+    frailty_scale: Numeric = 1.0
+
+    def __post_init__(self) -> None:
+        _check(self)
+
+
+def _check(prior: SurvivalPrior | MixturePrior) -> None:
+    if prior.base is not None and not isinstance(prior.base, dist.Distribution):
+        raise TypeError(f"base must be a NumPyro distribution, but got {prior.base!r}.")
+    prior.levy = as_pytree(prior.levy)
+    prior.coefficient_scale = positive("coefficient_scale", prior.coefficient_scale)
+    prior.frailty_scale = positive("frailty_scale", prior.frailty_scale)
+
+
+def is_program(given: Any) -> bool:
+    """Whether a prior or a kernel is a function that samples its own parameters."""
+    return callable(given) and not isinstance(given, Kernel)
+
+
+def settle(given: Any, cls: type) -> Any:
+    """An instance of `cls`, from one, from an intensity, from None, or by running a function that returns one."""
+    given = given() if is_program(given) else given
+    if given is None or isinstance(given, Levy | BetaStacyProcess):
+        return cls(given)
+    if not isinstance(given, cls):
+        raise TypeError(f"prior must be a crmpp.{cls.__name__}, an intensity from crmpp.levy, or a function without "
+                        f"arguments that returns one, but got {given!r}.")
+    return given
+
+
+def needs_kernel(prior: Any) -> bool:
+    """Whether a mixture's prior says anything of the measure, and so replaces the default of several widths."""
+    return is_program(prior) or any(part is not None for part in (prior.levy, prior.base, prior.num_cells, prior.num_jumps))

@@ -1,0 +1,52 @@
+"""Log-linear effects and shared gamma frailty."""
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+
+from crmpp.kernels.base import matmul
+from crmpp.measures.reparam import SoftGamma
+from crmpp.models.priors import MixturePrior, SurvivalPrior
+from crmpp.numerics.arrays import Host, Numeric, pytree, static
+
+
+@pytree
+class Regression:
+    """Rows come once for each cause, in blocks. `x` is shaped (1 or causes, terms, rows), with unit variance.
+
+    The site `beta` is the coefficients times `stretch`, which is chosen to give it a posterior s.d. near 1.
+    """
+
+    x: Host | None
+    cluster: Host | None
+    stretch: Numeric
+    causes: int = static()
+    clusters: int = static()
+
+    def linear_predictor(self, beta: Array) -> Array:
+        """Shaped (cause, row)."""
+        assert self.x is not None
+        return (beta[:, :, None] / self.stretch * self.x).sum(1) if self.x.shape[1] <= 8 else matmul(beta[:, None] / self.stretch, self.x)[:, 0]
+
+    def coefficient_prior(self, scale: Numeric) -> dist.Distribution:
+        assert self.x is not None
+        return dist.Normal(0.0, scale * self.stretch).expand((self.causes, self.x.shape[1])).to_event(2)
+
+    def sample_log_risk(self, prior: SurvivalPrior | MixturePrior) -> Array | None:
+        if self.x is None and self.cluster is None:
+            return None
+        log_risk = jnp.zeros((self.causes, 1))
+        if self.x is not None:
+            log_risk += self.linear_predictor(numpyro.sample("beta", self.coefficient_prior(prior.coefficient_scale)))
+        if self.cluster is not None:
+            log_risk += sample_log_frailty(self.clusters, prior.frailty_scale)[self.cluster]
+        return log_risk.ravel()
+
+
+def sample_log_frailty(clusters: int, scale: Numeric) -> Array:
+    # The size of a half-normal variable is that of a normal one, which has no boundary at 0 to slow the sampler.
+    variance = numpyro.deterministic("frailty_variance", (scale * numpyro.sample("frailty_root", dist.Normal())) ** 2 + 1e-10)
+    soft = SoftGamma(1 / variance)
+    draws = numpyro.sample("frailty_base", soft.expand([clusters]).to_event(1))
+    return numpyro.deterministic("log_frailty", soft.log_value(draws) + jnp.log(variance))

@@ -1,0 +1,91 @@
+"""Plots of draws. Each takes matplotlib axes, or makes them, and returns them."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from crmpp.numerics.arrays import Host
+from crmpp.results.summaries import SAMPLE, bands
+
+
+def axes(ax: Any, size: tuple[float, float] = (6.4, 4.2)) -> Any:
+    if ax is not None:
+        return ax
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib: pip install matplotlib, or install crmpp's plot extra.") from error
+    ax = plt.subplots(figsize=size, layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def literal(label: Any) -> str:
+    """Users' text, kept from being read as mathematics."""
+    return (f"{label:g}" if isinstance(label, float) else str(label)).replace("$", r"\$")
+
+
+def positions(values: Host) -> Host:
+    return values / np.timedelta64(1, "D") if values.dtype.kind == "m" else values
+
+
+def legend(ax: Any, handles: list[Any], labels: list[Any], title: Any = None) -> None:
+    # matplotlib hides labels that start with an underscore, so the text goes in afterwards.
+    box = ax.legend(handles, [" "] * len(handles), title=title and literal(title), frameon=False)
+    for text, label in zip(box.get_texts(), labels, strict=True):
+        text.set_text(literal(label))
+
+
+def plot_bands(draws: xr.DataArray, ax: Any = None, prob: float = 0.95, simultaneous: bool = False, steps: bool = False) -> Any:
+    """The mean and band of curves along the last dimension of `draws`, in a colour for each."""
+    ax, summary, along = axes(ax), bands(draws, prob, simultaneous), draws.dims[-1]
+    others, x = [dim for dim in draws.dims[:-1] if dim not in SAMPLE], positions(draws[along].values)
+    handles, labels = [], []
+    for index in np.ndindex(*(draws.sizes[dim] for dim in others)):
+        curve = summary.isel(dict(zip(others, index, strict=True)))
+        (line,) = ax.plot(x, curve["mean"], drawstyle="steps-post" if steps else "default")
+        ax.fill_between(x, curve["lower"], curve["upper"], step="post" if steps else None, color=line.get_color(), alpha=0.2, linewidth=0)
+        handles.append(line)
+        labels.append(", ".join(literal(curve[dim].item()).replace(r"\$", "$") for dim in others))
+    if others and len(handles) <= 12:
+        legend(ax, handles, labels, ", ".join(map(str, others)))
+    ax.set(xlabel=f"{along} (days)" if draws[along].dtype.kind == "m" else str(along), ylabel=str(draws.name or "").replace("_", " "))
+    ax.margins(x=0)
+    return ax
+
+
+def plot_forest(coefficients: xr.DataArray, ax: Any = None, prob: float = 0.95, ratio: str = "hazard ratio") -> Any:
+    """Each coefficient's ratio and interval, on a log scale."""
+    table = np.exp(bands(coefficients, prob).to_dataframe()[["median", "lower", "upper"]])
+    ax, rows = axes(ax, (6.4, 1.2 + 0.35 * len(table))), np.arange(len(table))
+    ax.axvline(1, color="0.6", linewidth=0.8)
+    ax.errorbar(table["median"], rows, xerr=np.abs(table[["lower", "upper"]].to_numpy().T - table["median"].to_numpy()), fmt="o")
+    labels = table.index.map(lambda parts: ", ".join(map(str, parts))) if isinstance(table.index, pd.MultiIndex) else table.index
+    ax.set_yticks(rows, [literal(label) for label in labels])
+    ax.set(xscale="log", xlabel=f"{ratio}, with {prob:.0%} interval", ylim=(len(table) - 0.5, -0.5))
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    decades = np.ptp(np.log10(ax.get_xlim()))
+    ax.xaxis.set_major_locator(LogLocator(subs=(1.0,) if decades > 3 else (1.0, 2.0, 5.0) if decades > 0.8 else "all"))
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(NullFormatter())
+    return ax
+
+
+def plot_prior_posterior(prior: xr.DataArray, posterior: xr.DataArray, ax: Any = None, prob: float = 0.95) -> Any:
+    """The same quantity from a `prior_only` fit and from the real one: as bands for a curve, or histograms for a number."""
+    ax, names = axes(ax), ["prior", "posterior"]
+    if prior.dims != posterior.dims or prior.ndim > 3:
+        raise ValueError("Pass the same number or single curve from both fits; .sel() picks one out of several.")
+    if prior.ndim == 3:
+        plot_bands(posterior, plot_bands(prior, ax, prob), prob)
+        legend(ax, ax.lines[-2:], names)
+        return ax
+    values = [positions(draws.values).ravel() for draws in (prior, posterior)]
+    finite = [each[np.isfinite(each)] for each in values]
+    handles = [ax.hist(each, 50, tuple(np.quantile(each, [0.005, 0.995])), density=True, alpha=0.5)[2][0] for each in finite]
+    legend(ax, handles, names)
+    ax.set(xlabel=literal(posterior.name or ""), ylabel="density")
+    return ax

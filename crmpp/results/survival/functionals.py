@@ -1,0 +1,138 @@
+"""Curves of one stratum's members, given their risks w: survival is exp(-Σ w Z) over the causes.
+
+Each function takes a baseline and a stratum, and returns a function of risks shaped (draw, member, cause).
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from crmpp.numerics.arrays import Host
+from crmpp.results.survival.baseline import Baseline, Classes, Polyline, count_below, pick
+from crmpp.results.survival.smooth import MixtureBaseline
+
+Curves: TypeAlias = tuple[Callable[[Host], Host], int]
+"""The function, and how many values it works with for each draw and member."""
+
+
+def _weighted(risks: Host, values: Host) -> Host:
+    """Σ w Z, shaped (draw, member, point)."""
+    if risks.shape[-1] == 1:
+        return risks * values.sum(-1)[:, None]
+    return risks @ values.transpose(0, 2, 1)
+
+
+def _by_class(risks: Host, values: Host) -> Host:
+    """w Z, shaped (draw, member, class, point)."""
+    return risks[..., None] * values.transpose(0, 2, 1)[:, None]
+
+
+def _mean_decay(drop: Host) -> Host:
+    """(1 - e^-drop) / drop."""
+    drop = np.maximum(drop, 1e-300)
+    return -np.expm1(-drop) / drop
+
+
+def survival(baseline: Baseline, stratum: int, times: Host) -> Curves:
+    values = -baseline.cumulative(times, stratum)
+
+    def curves(risks: Host) -> Host:
+        exponent = _weighted(risks, values)
+        return np.exp(exponent, out=exponent)
+
+    return curves, len(times)
+
+
+def hazard(baseline: Baseline, stratum: int, times: Host) -> Curves:
+    assert isinstance(baseline, MixtureBaseline)
+    values = baseline.rate(times, stratum)
+    return lambda risks: _by_class(risks, values), values[0].size
+
+
+class _Segments:
+    """The path's segments up to each of `times`: some whole ones, and then part of one more."""
+
+    def __init__(self, baseline: Baseline, stratum: int, times: Host, classes: Classes | None) -> None:
+        nodes = np.sort(np.pad(baseline.nodes(stratum), ((0, 0), (1, 0))))
+        needed = count_below(nodes, times.max(keepdims=True)[None] * (1 + 1e-9)).max()
+        line = baseline.polyline(nodes[:, : max(needed, 2)], stratum, classes)
+        self.last = np.maximum(count_below(line.times, times[None] * (1 + 1e-10)) - 1, 0)
+        self.whole = np.diff(line.times), line.values[:, :-1], np.diff(line.values, axis=1)
+        reached = pick(line.values, self.last)
+        self.part = times - pick(line.times, self.last), reached, baseline.cumulative(times, stratum, classes) - reached
+        self.size = line.values[0].size + reached[0].size
+
+    def total(self, term: Callable[[Host, Host, Host], Host]) -> Host:
+        """Σ term(duration, Z at the start, rise of Z), along the last axis."""
+        whole = term(*self.whole)
+        totals = np.concatenate([np.zeros((*whole.shape[:-1], 1)), whole.cumsum(-1)], -1)
+        index = self.last.reshape(len(self.last), *(1,) * (whole.ndim - 2), -1)
+        return np.take_along_axis(totals, index, -1) + term(*self.part)
+
+
+def incidence(baseline: Baseline, stratum: int, times: Host, classes: Classes | None) -> Curves:
+    """Those who leave in a segment are shared among the classes in proportion to the rise of w Z."""
+    segments = _Segments(baseline, stratum, times, classes)
+
+    def curves(risks: Host) -> Host:
+        def term(duration: Host, start: Host, rise: Host) -> Host:
+            return (np.exp(-_weighted(risks, start)) * _mean_decay(_weighted(risks, rise)))[:, :, None] * _by_class(risks, rise)
+
+        return segments.total(term)
+
+    return curves, segments.size
+
+
+def cumulative_hazard(baseline: Baseline, stratum: int, times: Host, classes: Classes | None) -> Curves:
+    """Λ, in which a jump z of Z counts as 1 - e^(-wz)."""
+    if isinstance(baseline, MixtureBaseline):
+        values = baseline.cumulative(times, stratum, classes)
+        return lambda risks: _by_class(risks, values), values[0].size
+    segments = _Segments(baseline, stratum, times, classes)
+
+    def curves(risks: Host) -> Host:
+        def term(duration: Host, start: Host, rise: Host) -> Host:
+            jumps = rise * (duration == 0)[..., None]
+            return _mean_decay(_weighted(risks, jumps))[:, :, None] * _by_class(risks, rise)
+
+        return segments.total(term)
+
+    return curves, segments.size
+
+
+def restricted_mean(baseline: Baseline, stratum: int, times: Host) -> Curves:
+    """∫ S from 0, in closed form on each segment."""
+    segments = _Segments(baseline, stratum, times, None)
+
+    def curves(risks: Host) -> Host:
+        def term(duration: Host, start: Host, rise: Host) -> Host:
+            return duration[:, None] * np.exp(-_weighted(risks, start)) * _mean_decay(_weighted(risks, rise))
+
+        return segments.total(term)
+
+    return curves, segments.size
+
+
+def first_passage(times: Host, depth_at: Callable[[Host], Host], target: Host) -> tuple[Host, Host]:
+    """When a rising depth first reaches `target`, or inf, and the index of the point that ends that segment.
+
+    `depth_at(index)` gives the depth at those points of a polyline with these `times`; it is linear between them.
+    """
+    size = times.shape[1]
+    below = np.zeros(target.shape, np.intp)
+    for bit in reversed(range(size.bit_length())):
+        further = np.minimum(below + (1 << bit), size - 1)
+        below = np.where(depth_at(further) < target, further, below)
+    above = np.minimum(below + 1, size - 1)
+    low, high = depth_at(below), depth_at(above)
+    with np.errstate(invalid="ignore", over="ignore"):
+        share = np.clip(np.nan_to_num((target - low) / np.maximum(high - low, 1e-300)), 0, 1)
+    start = pick(times, below)
+    return np.where(high < target, np.inf, start + share * (pick(times, above) - start)), above
+
+
+def full_polylines(baseline: Baseline, strata: Host, classes: Classes | None = None) -> list[Polyline]:
+    """The paths of several strata, through the same times."""
+    nodes = np.sort(np.pad(np.concatenate([baseline.nodes(stratum) for stratum in strata], 1), ((0, 0), (1, 0))))
+    return [baseline.polyline(nodes, stratum, classes) for stratum in strata]

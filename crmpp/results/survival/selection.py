@@ -1,0 +1,190 @@
+"""The fitted subjects with their risk scores, and the populations that `new=`, `over=` and `by=` describe."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from crmpp.frames.design import Columns, Design
+from crmpp.frames.subjects import Subjects
+from crmpp.frames.table import Table
+from crmpp.frames.values import Categories, match_levels
+from crmpp.numerics.arrays import Host
+from crmpp.observations.checks import listing
+from crmpp.results.survival import empirical
+from crmpp.results.survival.baseline import Baseline, Classes
+from crmpp.results.survival.evaluate import sample_events
+from crmpp.results.survival.population import Effects, Members, averages, individuals
+from crmpp.results.survival.steps import StepBaseline
+
+_MOST_BY_VALUES = 12
+
+
+@dataclass
+class Sample:
+    """Row i's log risk is `x[i] @ effects.coefficients`. Only a fit made from a formula has a `design`."""
+
+    subjects: Subjects
+    effects: Effects
+    design: Design | None = None
+    factors: Host | None = None
+
+    @property
+    def x(self) -> Host:
+        if self.design is not None:
+            return self.design.matrix
+        return np.zeros((len(self.subjects), 0)) if self.factors is None else self.factors
+
+    @cached_property
+    def _typical_rows(self) -> Host:
+        """The rows to average over: all, unless later ones only continue earlier ones, as start/stop rows do."""
+        subjects = self.subjects
+        late = subjects.start > subjects.origins[subjects.stratum]
+        times, entering = np.unique(subjects.start[late], return_counts=True)
+        ends = np.sort(subjects.time) if late.any() else times
+        leaving = np.searchsorted(ends, times, "right") - np.searchsorted(ends, times)
+        continues = np.minimum(entering, leaving).sum() >= 0.95 * late.sum()
+        return np.flatnonzero(~late | (not continues) | (np.bincount(subjects.stratum, ~late)[subjects.stratum] == 0))
+
+    @cached_property
+    def _by_stratum(self) -> Members:
+        rows, subjects = self._typical_rows, self.subjects
+        rows = rows[np.argsort(subjects.stratum[rows], kind="stable")]
+        groups = np.split(rows, np.flatnonzero(np.diff(subjects.stratum[rows])) + 1)
+        return averages([(self.x[own], subjects.stratum[own], subjects.weights[own]) for own in groups], self.effects)
+
+    def _read(self, frame: Any, argument: str, skip: str | None = None) -> tuple[Columns, Host, Host]:
+        """The covariates, strata and labels of a frame's rows, without the column `skip`."""
+        table, subjects = Table(frame, argument), self.subjects
+        if not table.rows:
+            raise ValueError(f"{argument} has no rows.")
+        design, stratum = self.design, np.zeros(table.rows, int)
+        columns = {} if design is None else {
+            name: design.read_column(table.column(name, "The formula"), table.labels) for name in design.columns if name != skip
+        }
+        if self.factors is not None:
+            raise ValueError(f"A fit from your own program has no formula with which to read {argument}. Pass the "
+                             "rows' scores instead, as log_risk=draws shaped (chain, draw, row).")
+        if subjects.strata is not None and subjects.strata_column != skip:
+            stratum = match_levels(table.column(subjects.strata_column, "strata"), subjects.strata, table.labels)
+        return columns, stratum, table.labels
+
+    def _encode(self, columns: Columns, rows: int) -> Host:
+        return np.zeros((rows, 0)) if self.design is None else self.design.encode(columns)
+
+    def _by_values(self, by: Any) -> tuple[str, list[Any]]:
+        subjects = self.subjects
+        known = dict(self.design.columns) if self.design is not None else {}
+        known |= {} if subjects.strata is None else {subjects.strata_column: Categories(subjects.stratum, subjects.strata)}
+        name, values = next(iter(by.items())) if isinstance(by, Mapping) and len(by) == 1 else (by, None)
+        if not isinstance(name, str) or name not in known:
+            raise ValueError(f"by must name one covariate or the strata ({listing(list(known))}), but got {by!r}.")
+        column = known[name]
+        if values is None:
+            values = column.levels if isinstance(column, Categories) else np.unique(column).tolist()
+            if len(values) > _MOST_BY_VALUES and not isinstance(column, Categories):
+                raise ValueError(f"{name} has {len(values)} values. Choose some, as in by={{{name!r}: [...]}}.")
+        return name, list(values)
+
+    def select(self, new: Any = None, over: Any = None, by: Any = None) -> tuple[Members, dict[str, Any]]:
+        """The members of each wanted curve, and the dimension that runs over the curves, if any."""
+        subjects = self.subjects
+        if new is not None:
+            if over is not None or by is not None:
+                raise ValueError("new gives a curve for each row, so it cannot be combined with over or by.")
+            columns, stratum, labels = self._read(new, "new")
+            return individuals(self._encode(columns, len(stratum)), stratum), {"row": labels}
+        if over is None and by is None:
+            return self._by_stratum, {} if subjects.strata is None else {subjects.strata_column: subjects.strata}
+        name, values = (None, [None]) if by is None else self._by_values(by)
+        if over is None:
+            rows = self._typical_rows
+            columns = {} if self.design is None else {
+                key: Categories(c.codes[rows], c.levels) if isinstance(c, Categories) else c[rows] for key, c in self.design.columns.items()
+            }
+            stratum, weights = subjects.stratum[rows], subjects.weights[rows]
+        else:
+            columns, stratum, _ = self._read(over, "over", name)
+            weights = np.ones(len(stratum))
+        populations = []
+        for value in values:
+            series, labels = pd.Series([value], name=name), np.zeros(1, int)
+            if subjects.strata is not None and name == subjects.strata_column:
+                stratum = match_levels(series, subjects.strata, labels).repeat(len(weights))
+            if self.design is not None and name in self.design.columns:
+                one = self.design.read_column(series, labels)
+                columns[name] = one._replace(codes=one.codes.repeat(len(weights))) if isinstance(one, Categories) else one.repeat(len(weights))
+            x = self.x[self._typical_rows] if self.factors is not None else self._encode(columns, len(weights))
+            populations.append((x, stratum, weights))
+        return averages(populations, self.effects), {} if name is None else {name: values}
+
+    def resolve(self, log_risk: Any = None, **who: Any) -> tuple[Effects, Members, dict[str, Any]]:
+        """`select`, or else a curve for each of the scores in `log_risk`, with the effects that its members need."""
+        if unknown := set(who) - {"new", "over", "by", "stratum"}:
+            raise TypeError(f"Unknown argument {listing(sorted(unknown))}. Curves take new=, over=, by= or log_risk=.")
+        stratum = who.pop("stratum", 0)
+        if log_risk is None:
+            return self.effects, *self.select(**who)
+        scores = np.asarray(log_risk, float)
+        if who or scores.ndim not in (1, 3, 4) or (scores.ndim > 1 and scores.shape[0] * scores.shape[1] != len(self.effects)):
+            raise ValueError("log_risk stands alone, and is shaped (row,), (chain, draw, row) or (chain, draw, row, cause).")
+        scores = scores[None, :, None] if scores.ndim == 1 else scores.reshape(len(self.effects), scores.shape[2], -1)
+        effects = replace(self.effects, coefficients=np.broadcast_to(scores, (len(self.effects), *scores.shape[1:])))
+        rows = np.arange(scores.shape[1])
+        return effects, individuals(np.eye(len(rows)), np.broadcast_to(stratum, rows.shape)), {"row": rows}
+
+    def follow_up(self, members: Members) -> Host:
+        """For each curve, the last time at which all of its strata have data."""
+        last, limit = np.zeros(self.subjects.num_strata), np.full(members.curve[-1] + 1, np.inf)
+        np.maximum.at(last, self.subjects.stratum, self.subjects.end)
+        np.minimum.at(limit, members.curve, last[members.stratum])
+        return limit
+
+    def cause_classes(self, baseline: Baseline) -> Classes | None:
+        """How to split a baseline by cause, if it carries the causes as marks."""
+        causes = self.subjects.causes
+        if causes is None or not isinstance(baseline, StepBaseline) or baseline.measures[0][0].event_mark is None:
+            return None
+        return lambda marks: (marks == np.arange(len(causes))).astype(float)
+
+    def fitted_risks(self, rows: Host) -> Host:
+        """Shaped (draw, row, cause), with each row's own frailty."""
+        risks, frailty = individuals(self.x[rows], rows).risks(self.effects.coefficients), self.effects.log_frailty
+        return risks if frailty is None or self.subjects.cluster is None else risks * np.exp(frailty[:, self.subjects.cluster[rows], None])
+
+    def mean_log_risks(self) -> Host:
+        scores, frailty = self.x @ self.effects.coefficients.mean(0), self.effects.log_frailty
+        return scores if frailty is None else scores + np.log(np.exp(frailty).mean(0))[self.subjects.cluster, None]
+
+    def _simulate_fitted(self, baseline: Baseline, effects: Effects, rows: Host, seed: int) -> Host:
+        subjects = self.subjects
+        frailty = None if effects.log_frailty is None or subjects.cluster is None else effects.log_frailty[:, subjects.cluster[rows]]
+        members = individuals(self.x[rows], subjects.stratum[rows])
+        return sample_events(baseline, effects, members, subjects.start[rows], frailty, self._mark_axes(baseline), seed)
+
+    def _mark_axes(self, baseline: Baseline) -> int:
+        return int(self.cause_classes(baseline) is not None) if self.subjects.mark is None else self.subjects.mark.shape[1]
+
+    def simulate(self, baseline: Baseline, new: Any, seed: int) -> tuple[Host, Host]:
+        """What `sample_events` returns, and the rows' labels. Each new row gets a frailty of its own."""
+        if new is None:
+            rows = np.argsort(self.subjects.row)
+            return self._simulate_fitted(baseline, self.effects, rows, seed), self.subjects.row[rows]
+        (members, coords), variance, frailty = self.select(new), self.effects.frailty_variance, None
+        if variance is not None:
+            draws = np.random.default_rng(seed).gamma(1 / variance[:, None], variance[:, None], (len(variance), len(members)))
+            frailty = np.log(np.maximum(draws, 1e-300))
+        return sample_events(baseline, self.effects, members, np.zeros(len(members)), frailty, self._mark_axes(baseline), seed), coords["row"]
+
+    def replicate_curves(self, baseline: Baseline, at: Host, replicates: int, seed: int) -> tuple[Host, Host]:
+        subjects = self.subjects
+        empirical.require_exact_times(subjects, "The predictive check")
+        draws, rows = slice(0, None, max(1, len(self.effects) // replicates)), np.arange(len(subjects)).repeat(subjects.weights.astype(int))
+        events = self._simulate_fitted(baseline.subset(draws), self.effects.subset(draws), rows, seed)[..., 0]
+        censoring = empirical.sample_censoring(np.random.default_rng(seed), subjects, rows, len(events))
+        entry = None if subjects.entry is None else subjects.entry[rows]
+        curves = [empirical.kaplan_meier(np.minimum(t, c), t <= c, entry, np.ones(len(rows)), at) for t, c in zip(events, censoring, strict=True)]
+        return empirical.kaplan_meier(subjects.time, subjects.event, subjects.entry, subjects.weights, at), np.array(curves)

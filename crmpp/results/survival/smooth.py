@@ -1,0 +1,91 @@
+"""Draws of a kernel-mixture baseline."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
+import numpy as np
+
+from crmpp.kernels import Product
+from crmpp.likelihoods.mixture_hazard import sample_marks
+from crmpp.numerics.arrays import Host
+from crmpp.results.mixtures import MixtureDraws
+from crmpp.results.survival.baseline import Baseline, Classes, Polyline
+
+_MARK_CELLS = 1024
+
+
+def follow_up_nodes(event_times: Host, start: float, end: float) -> Host:
+    """Times dense enough that a smooth cumulative hazard is linear between them, running far past follow-up."""
+    shares = np.linspace(0, 1, 257)
+    busy = np.quantile(event_times, shares[::2]) if len(event_times) else []
+    spread = start + (end - start) * np.concatenate([shares, np.geomspace(1e-5, 0.02, 40), np.geomspace(1, 1e4, 130)])
+    return np.unique(np.concatenate([spread, busy]))
+
+
+@dataclass
+class MixtureBaseline(Baseline):
+    """`measures[stratum]` has a mixture for each cause, in time since `offset`. Hazards are 0 before `origins`.
+
+    With continuous marks, `mark_range` spans those that were seen, shaped (axes, 2).
+    """
+
+    measures: list[list[MixtureDraws]]
+    origins: Host
+    offset: float
+    grid: Host
+    mark_range: Host | None = None
+
+    def subset(self, draws: slice) -> Self:
+        return replace(self, measures=[[mixture.subset(draws) for mixture in causes] for causes in self.measures])
+
+    def _class_shares(self, mixture: MixtureDraws, classes: Classes) -> Host:
+        """Each piece's share in every class, from its mark kernels' mass on a grid of cells."""
+        assert isinstance(mixture.kernel, Product) and self.mark_range is not None
+        steps = np.linspace(-1, 1, round(_MARK_CELLS ** (1 / len(self.mark_range))) + 1)
+        edges = self.mark_range.mean(1)[:, None] + np.diff(self.mark_range) * np.sinh(2 * steps) / 2
+        centres = np.stack(np.meshgrid(*(edges[:, 1:] + edges[:, :-1]) / 2, indexing="ij"), -1)
+        edges[:, 0], edges[:, -1] = -np.inf, np.inf
+        shares = classes(centres)[None, None]
+        for axis, kernel in enumerate(mixture.kernel.factors[1:], 1):
+            with jax.enable_x64(True):
+                lined_up = jax.tree.map(lambda leaf: np.array(leaf).reshape(len(leaf), -1, 1), kernel)
+                places = (np.array(part[..., axis, None]) for part in (mixture.locations, mixture.widths))
+                mass = np.asarray(lined_up.integral(edges[axis - 1, :-1], edges[axis - 1, 1:], *places))
+            shares = np.einsum("dpc,dpc...->dp...", mass, shares)
+        return shares
+
+    def _in_time(self, stratum: int, classes: Classes | None) -> list[tuple[Host | float, MixtureDraws]]:
+        """For each class, a mixture over time alone and the factors that its weights take."""
+        if self.mark_range is None:
+            return [(1.0, mixture) for mixture in self.measures[stratum]]
+        (mixture,) = self.measures[stratum]
+        assert isinstance(mixture.kernel, Product)
+        plain = MixtureDraws(mixture.kernel.factors[0], mixture.locations[..., 0], mixture.widths[..., 0], mixture.log_weights)
+        return [(1.0, plain)] if classes is None else [(share, plain) for share in np.moveaxis(self._class_shares(mixture, classes), -1, 0)]
+
+    def cumulative(self, times: Host, stratum: int, classes: Classes | None = None) -> Host:
+        low = self.origins[stratum] - self.offset
+        high = np.maximum(times - self.offset, low)
+        return np.stack([mixture.integrals(low, high, share) for share, mixture in self._in_time(stratum, classes)], -1)
+
+    def rate(self, times: Host, stratum: int) -> Host:
+        """The hazard, shaped (draw, time, cause)."""
+        values = np.stack([mixture.values(times - self.offset) for _, mixture in self._in_time(stratum, None)], -1)
+        return values * (times >= self.origins[stratum])[:, None]
+
+    def nodes(self, stratum: int) -> Host:
+        return np.append(self.grid, self.origins[stratum])[None]
+
+    def polyline(self, nodes: Host, stratum: int, classes: Classes | None = None) -> Polyline:
+        return Polyline(nodes, self.cumulative(nodes[0], stratum, classes))
+
+    def sample_marks(self, rng: np.random.Generator, times: Host, stratum: int) -> Host:
+        (mixture,) = self.measures[stratum]
+        drawn = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (len(times), *leaf.shape[1:])), mixture.drawn())
+        with jax.enable_x64(True):
+            keys = jax.random.split(jax.random.key(rng.integers(2**31)), len(times))
+            return np.asarray(_sample_marks(keys, *drawn, np.nan_to_num(times - self.offset)))
+
+
+_sample_marks = jax.jit(jax.vmap(sample_marks))
