@@ -13,10 +13,13 @@ from crmpp.numerics.arrays import Host, bucket
 
 # For each level: its bumps' width as a share of warped follow-up, the gamma shape of a bump's weight, the gamma shape
 # of the level's share, and its mean share of the hazard. The first level is one bump, so wide as to be constant.
-LEVELS = ((2.0, 2.0, 0.4, 1.0), (0.3, 0.5, 0.4, 1.0), (0.12, 0.5, 0.4, 1.0), (0.05, 0.5, 0.4, 1.0), (0.025, 0.5, 0.4, 1.0))
+LEVELS = ((0.06, 50.0, 1.0, 1.0), (0.06, 0.3, 0.3, 0.15), (0.025, 0.2, 0.3, 0.1))
 SPACING = 1.3
 MEDIAN_PLACE = 0.4
-POWERS = np.linspace(-6, 6, 49)
+SLOPE = 2.0
+BEND = 1.0
+BENDS = 8
+DECAY = 2.0
 
 
 class Warp(NamedTuple):
@@ -50,9 +53,8 @@ class Bumps(NamedTuple):
 
 
 def place_bumps(warp: Warp) -> Bumps:
-    places = [np.array([0.5])]
-    for width, *_ in LEVELS[1:]:
-        places.append(np.linspace(-width, 1 + width, round((1 + 2 * width) / (SPACING * width)) + 1))
+    margins = [level[0] * (2 if index == 0 else 1) for index, level in enumerate(LEVELS)]
+    places = [np.linspace(-m, 1 + m, round((1 + 2 * m) / (SPACING * level[0])) + 1) for m, level in zip(margins, LEVELS, strict=True)]
     sizes = tuple(map(len, places))
     widths = np.repeat([level[0] for level in LEVELS], sizes) * warp.length
     # A log-normal density peaks at its median times exp(-width²).
@@ -78,19 +80,24 @@ def tabulate(bumps: Bumps, nodes: Host) -> Tabulated:
     return jax.tree.map(np.array, _tables(*jax.tree.map(np.array, (bumps.kernel, bumps.locations, nodes))))
 
 
+def _trend_basis(bumps: Bumps, centre: float) -> Host:
+    """Lines in warped and in real time, then the smoothest bends of a cubic spline, each scaled by its prior s.d."""
+    grid, places = np.linspace(-0.1, 1.1, 61), np.clip(bumps.places, -0.1, 1.1)
+    bends = np.linalg.svd(np.diff(np.eye(len(grid)), 2, axis=0), full_matrices=False)[2][::-1][:BENDS] * len(grid) ** 0.5
+    bends *= np.sign(bends[:, :1]) * BEND * (1 + np.arange(BENDS)[:, None] / 1.5) ** -DECAY
+    real_time = bumps.warp.time(np.minimum(grid, 1.0)) / bumps.warp.time(np.ones(1)) + np.maximum(grid - 1, 0)
+    curves = np.vstack([SLOPE * grid, SLOPE * real_time, bends])
+    return np.array([np.interp(places, grid, curve) - np.interp(centre, grid, curve) for curve in curves])
+
+
 def prior_scales(bumps: Bumps, nodes: Host, counts: Host, exposure: Host) -> Scales:
-    """The prior, centred for each group on a hazard ∝ exp(power · u) that is fitted to its events and exposure by node."""
-    warp, (widths, shapes, level_shapes, shares) = bumps.warp, np.transpose(LEVELS)
-    u = np.minimum(np.log1p(nodes / warp.shift) / warp.length, 1.0)
-    powers = POWERS * max(1.0, warp.length / 3)
-    expected = np.maximum(exposure @ np.exp(u[:, None] * powers), 1e-300)
-    events = counts.sum(-1, keepdims=True)
-    power = powers[np.argmax((counts @ u)[..., None] * powers - events * np.log(expected) - POWERS**2 / 8, -1)][..., None]
-    at_risk = (exposure * np.exp(power * u)).sum(-1, keepdims=True)
-    height = np.maximum(events, 0.5) / np.where(at_risk > 0, at_risk, warp.time(np.ones(1))) * np.exp(power * np.clip(bumps.places, 0, 1))
-    height[..., 0] = height[..., 1:].min(-1)
+    """The prior, centred for each group on its crude rate, from its events and exposure by node."""
+    warp, (_, shapes, level_shapes, shares) = bumps.warp, np.transpose(LEVELS)
+    at_risk = exposure.sum(-1, keepdims=True)
+    height = np.maximum(counts.sum(-1, keepdims=True), 0.5) / np.where(at_risk > 0, at_risk, warp.time(np.ones(1)))
     # The weight that gives a bump its height. Neighbours overlap, so a level is higher than each of its bumps.
     width = np.asarray(bumps.kernel.width)
-    peak = np.exp(width**2 / 2) / (np.sqrt(2 * np.pi) * width * (bumps.locations + warp.shift))
-    overlap = np.where(np.arange(len(width)) == 0, 1.0, np.sqrt(2 * np.pi) / SPACING)
-    return Scales(bumps.locations, height * np.repeat(shares / shares.sum(), bumps.sizes) / (peak * overlap), shapes, level_shapes, bumps.sizes)
+    peak = np.exp(width**2 / 2) / (width * (bumps.locations + warp.shift) * SPACING)
+    centre = np.average(np.log1p(nodes / warp.shift) / warp.length, weights=counts.reshape(-1, len(nodes)).sum(0) + 1e-9)
+    mean = height * np.repeat(shares / shares.sum(), bumps.sizes) / peak
+    return Scales(bumps.locations, mean, _trend_basis(bumps, centre), tuple(shapes.tolist()), tuple(level_shapes.tolist()), bumps.sizes)

@@ -85,7 +85,7 @@ def fit_chosen(
     mixture = _first_guess(inputs.mixture, kernel, base) if automatic else inputs.mixture
     while True:
         require_memory(4 * events * np.prod(prior.num_cells or mixture.num_cells), "The matrix of kernels", "Leave kernel= out.")
-        run = sample_by(method, model, inputs._replace(mixture=mixture), settings, events, lambda sites: build(Run(sites, {}, {}))[0].monitored())
+        run = sample_by(method, model, replaced(inputs, mixture=mixture), settings, events, lambda sites: build(Run(sites, {}, {}))[0].monitored())
         fit, mixtures = build(run)
         worst = np.max([coarseness(each, mixture.box) for each in mixtures[:8]], 0) if automatic else np.zeros(1)
         if worst.max() <= 1.1 or (finer := _refined(mixture, 1.1 * worst)) is None:
@@ -93,5 +93,5 @@ def fit_chosen(
         mixture = finer
     if method != "gibbs":
         fit.notes["num_jumps" if prior.num_jumps else "num_cells"] = prior.num_jumps or mixtures[0].log_weights.shape[1]
-        fit.notes["inaccuracies"] = sorted({text for each in mixtures[:8] for text in inaccuracies(each, mixture.box, events / len(mixtures))})
+        fit.notes["inaccuracies"] = inaccuracies(mixtures, mixture.box, events)
     return fit

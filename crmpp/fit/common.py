@@ -11,13 +11,15 @@ from crmpp.frames.design import Design, group_means
 from crmpp.frames.subjects import Subjects
 from crmpp.infer.chains import Run, Settings
 from crmpp.infer.workers import Workers
+from crmpp.measures.sample import MEASURE_SITES
 from crmpp.models.regression import Regression
 from crmpp.numerics.arrays import Host, bucket, counted, padded
 from crmpp.observations.checks import require_memory
 from crmpp.results.fit import as_dataset
 from crmpp.results.survival.population import Effects
 
-_INTERNAL = ("beta", "frailty_root", "frailty_base", "level_base", "mu", "mu_base", "mu_rest", "mu_locations", "mu_log_weights", "mu_widths", "_mixture")
+_INTERNAL = {"beta", "frailty_root", "frailty_base", "level_base", "trend_base", "_mixture", "_integral", "_log_exposure"}
+_INTERNAL |= {f"mu{part}" for part in MEASURE_SITES}
 
 
 def read_settings(chains: int, draws: int, seed: int, progress: bool, devices: Sequence[Any] | None) -> Settings:

@@ -23,10 +23,10 @@ from crmpp.models.mixture import Binned, Chosen, HazardInputs, HazardRows, Smoot
 from crmpp.models.priors import MixturePrior, is_program, needs_kernel, settle
 from crmpp.numerics.arrays import Host, replaced
 from crmpp.observations.checks import require_memory
-from crmpp.results.mixtures import MixtureDraws
+from crmpp.results.mixtures import MixtureDraws, fixed_mixture
 from crmpp.results.survival.fit import SurvivalFit
 from crmpp.results.survival.selection import Sample
-from crmpp.results.survival.smooth import MixtureBaseline, follow_up_nodes
+from crmpp.results.survival.smooth import MixtureBaseline
 
 TUNING = Tuning(num_warmup=300)
 EVENTS_TO_ALTERNATE = 30  # for each term; with fewer, a coefficient's conditional law is too far from normal
@@ -54,20 +54,13 @@ class _Problem:
     def result(self, run: Run, kernel: Kernel, measure: Measure, offset: float = 0.0) -> tuple[SurvivalFit, list[MixtureDraws]]:
         subjects, strata = self.subjects, self.subjects.num_strata
         effects, mixtures = self.layout.effects(flat(run.sites), measure.log_weights.shape[0]), MixtureDraws.of_members(kernel, measure)
-        grid = follow_up_nodes(subjects.event_times[subjects.event], subjects.origins.min(), max(subjects.end.max(), 1e-300))
-        baseline = MixtureBaseline([mixtures[stratum::strata] for stratum in range(strata)], subjects.origins, offset, grid, self.mark_range)
+        baseline = MixtureBaseline.for_subjects([mixtures[stratum::strata] for stratum in range(strata)], subjects, offset)
         return SurvivalFit(*self.layout.label(run, self.settings, effects), Sample(subjects, effects, self.design), baseline), mixtures
 
-    @property
-    def mark_range(self) -> Host | None:
-        marks = None if self.subjects.mark is None else self.subjects.mark[self.subjects.event]
-        return None if marks is None else np.column_stack([marks.min(0), marks.max(0) + (np.ptp(marks, 0) == 0)])
-
     def fit_chosen(self, kernel: Any, method: str) -> SurvivalFit:
-        subjects, rows, span = self.subjects, self.rows, np.array([[self.subjects.origins.min(), self.subjects.end.max()]])
-        box = span if self.mark_range is None else np.concatenate([span, self.mark_range])
+        subjects, rows, box = self.subjects, self.rows, self.subjects.box
         totals = (np.bincount(self.layout.group, values) for values in (self.layout.by_cause(subjects.num_events), rows.weights * (rows.time - rows.entry)))
-        volume = (np.ptp(span) * np.maximum(next(totals), 0.5) / np.maximum(next(totals), np.ptp(span) / 100)).reshape(self.groups)
+        volume = (np.ptp(box[0]) * np.maximum(next(totals), 0.5) / np.maximum(next(totals), np.ptp(box[0]) / 100)).reshape(self.groups)
         inputs = HazardInputs(rows, self.layout.regression(), self.prior, Chosen(kernel, box, volume, 8, self.groups))
         return fit_chosen(hazard_model, inputs, method, self.settings, self.events, lambda run: self.result(run, *flat(run.sites["_mixture"])))
 
@@ -93,16 +86,14 @@ class _Problem:
             if centres is not None:
                 shift = np.einsum("dpc,csp->dcs", layout.effects(flat(run.sites), len(log_weights)).coefficients, centres)
                 log_weights = log_weights - shift.reshape(-1, *self.groups, 1)
-            kernel = jax.tree.map(lambda leaf: np.asarray(leaf)[None], cells.kernel)
-            measure = replaced(Measure(0.0, 0.0), locations=cells.locations[None], log_weights=log_weights, widths=0 * cells.locations[None])
-            return self.result(run, kernel, measure, warp.offset)[0]
+            return self.result(run, *fixed_mixture(cells.kernel, cells.locations, log_weights), warp.offset)[0]
 
         def watch(sites: dict[str, Host]) -> Host:
             return build(Run(sites, {}, {})).monitored()
 
         inputs = HazardInputs(self.rows._replace(**positions), layout.regression(centres), self.prior, Smooth(scales, tables))
         if method == "gibbs":
-            inputs = inputs._replace(rows=self.rows._replace(**times), mixture=Smooth(scales, cells.kernel))
+            inputs = replaced(inputs, rows=self.rows._replace(**times), mixture=Smooth(scales, cells.kernel))
         if method == "auto":
             binned = Binned(scales, Separable(((tables.values,),)), counts, ends @ tables.integrals)
             run = run_chains(*self._fastest(inputs, binned), self.settings, watch)

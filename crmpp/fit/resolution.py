@@ -40,8 +40,7 @@ def coarseness(mixture: MixtureDraws, box: Host) -> Host:
     return np.median([blurs(*part, box) for part in parts], 0)
 
 
-def inaccuracies(mixture: MixtureDraws, box: Host, events: float) -> list[str]:
-    """What a fit should say if the measure is too small for the accuracy rule."""
+def _inaccuracies(mixture: MixtureDraws, box: Host, events: float) -> list[str]:
     is_cell = (mixture.widths[0].reshape(mixture.log_weights.shape[1], -1) > 0).any(1)
     if is_cell.all():
         factor = coarseness(mixture, box).max()
@@ -51,3 +50,8 @@ def inaccuracies(mixture: MixtureDraws, box: Host, events: float) -> list[str]:
     weights = np.exp(mixture.log_weights - mixture.log_weights.max(1, keepdims=True))
     smallest = np.median(weights[:, ~is_cell].min(1) / weights.sum(1))
     return ["the series is too short, as its last atom still explains events; raise num_jumps"] if smallest * events > _MOST_EVENTS_IN_LAST_ATOM else []
+
+
+def inaccuracies(mixtures: list[MixtureDraws], box: Host, events: float) -> list[str]:
+    """What a fit should say if its measures are too small for the accuracy rule."""
+    return sorted({text for each in mixtures[:8] for text in _inaccuracies(each, box, events / len(mixtures))})[:1]

@@ -33,7 +33,6 @@ from crmpp.results.survival.steps import StepBaseline, step_measures
 
 _BASELINE_STREAM = 4
 _EAGER_VALUES = 4e7  # a baseline with more values than this waits until it is asked for
-_DRIFT_MARKS = 2048
 
 
 @dataclass(frozen=True)
@@ -118,15 +117,8 @@ class _Problem:
         data, prior, strata = self.inputs.data, self.inputs.prior, self.layout.subjects.num_strata
         require_memory(2 * self.path_size * len(self.keys), "Draws of the baseline", "Ask for fewer draws, or merge strata.")
         paths = self.settings.workers.map(self.draw_path, self.shared, (self.keys, sites), self.path_batch, "drawing the baseline")
-        drift_marks = None if paths.marks is None or (not is_program(prior) and prior.marks is None) else pooled_marks(paths)
-        measures = step_measures(data, paths, drift_marks)
+        measures = step_measures(data, paths, is_program(prior) or prior.marks is not None)
         return StepBaseline([measures[stratum::strata] for stratum in range(strata)])
-
-
-def pooled_marks(paths: HazardPath) -> Host:
-    """A sample from the prior law of marks: those that the first atoms of the draws were given."""
-    assert paths.marks is not None
-    return np.asarray(paths.marks[:, 0], float).swapaxes(0, 1).reshape(-1, paths.marks.shape[-1])[: 16 * _DRIFT_MARKS]
 
 
 def _parameters(sites: dict[str, Host]) -> Host:

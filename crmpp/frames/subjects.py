@@ -71,6 +71,13 @@ class Subjects:
         return (self.time + (self.end if self.count is None else self.start)) / 2
 
     @property
+    def box(self) -> Host:
+        """The range of follow-up, and then of each axis of any continuous marks."""
+        marks = np.zeros((1, 0)) if self.mark is None else self.mark[self.event | (not self.event.any())]
+        low, high = np.append(self.origins.min(), marks.min(0)), np.append(self.end.max(), marks.max(0))
+        return np.column_stack([low, high + (high == low)])
+
+    @property
     def num_strata(self) -> int:
         return 1 if self.strata is None else len(self.strata)
 

@@ -73,6 +73,7 @@ class Hamiltonian(Sampler):
 
     model: Model
     tuning: Tuning
+    unrecorded: tuple[str, ...] = ()
 
     @property
     def num_warmup(self) -> int:
@@ -84,7 +85,8 @@ class Hamiltonian(Sampler):
     def step(self, key: Array, state: Any, inputs: Any) -> tuple[Any, Record]:
         target = Target(self.model, (inputs,))
         state = hamiltonian_step(key, state, target.potential, self.tuning)
-        return state, {"sites": target.constrain(state.z), "stats": hamiltonian_stats(state)}
+        sites = {name: value for name, value in target.constrain(state.z).items() if name not in self.unrecorded}
+        return state, {"sites": sites, "stats": hamiltonian_stats(state)}
 
 
 @dataclass(frozen=True)

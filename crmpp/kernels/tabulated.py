@@ -2,11 +2,13 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from crmpp.kernels.base import Kernel, Pieces, matmul
-from crmpp.numerics.arrays import Numeric, pytree, real
+from crmpp.numerics.arrays import Host, Numeric, pytree, real
 
 
 @pytree
@@ -62,3 +64,11 @@ class Separable:
                 grid = jnp.tensordot(grid, matrix, (len(batch), 1), precision="highest")
             total, start = total + grid, start + math.prod(shape)
         return total.reshape(*batch, -1)
+
+    def transposed(self, values: Host) -> Host:
+        """Σ over the nodes of values · kernel, for each cell."""
+        cells = sum(math.prod(jnp.shape(matrix)[1] for matrix in matrices) for matrices in self.factors)
+        return np.array(_transposed(np.ones(cells), self, values))
+
+
+_transposed = jax.jit(jax.grad(lambda weights, design, values: design.mix(weights) @ values))

@@ -22,6 +22,7 @@ from crmpp.measures.reparam import sample_log_arrivals, sample_log_totals
 from crmpp.numerics.arrays import Numeric, Shape, counted, real, replaced
 
 REMAINDER_CELLS = 32
+MEASURE_SITES = ("", "_base", "_rest", "_locations", "_log_weights", "_widths")  # the suffixes that any sampler adds
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,8 @@ class Smooth(NamedTuple):
         return self.kernel, self.scales.sample()
 
 
-class HazardInputs(NamedTuple):
+@pytree
+class HazardInputs:
     rows: HazardRows
     regression: Regression
     prior: Any

@@ -1,9 +1,12 @@
 """The default smooth prior: a gamma process on location and bandwidth, with a random share for each bandwidth."""
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
+import numpyro.distributions as dist
 from jax import Array
 
+from crmpp.kernels.base import matmul
 from crmpp.levy import GammaProcess
 from crmpp.measures.cells import Cells
 from crmpp.measures.measure import Measure
@@ -21,8 +24,9 @@ class Scales:
 
     locations: Host
     mean: Host
-    shape: Host
-    level_shape: Host
+    trend: Host | None
+    shape: tuple[float, ...] = static()
+    level_shape: tuple[float, ...] = static()
     sizes: tuple[int, ...] = static()
 
     @property
@@ -33,9 +37,16 @@ class Scales:
         parts = [jnp.broadcast_to(by_level[..., level, None], (*by_level.shape[:-1], size)) for level, size in enumerate(self.sizes)]
         return jnp.concatenate(parts, -1)
 
+    def _sample_trend(self, basis: Host) -> Array:
+        """The first two terms are straight lines. The others bend, by an amount that is itself random."""
+        terms = numpyro.sample("trend_base", dist.Normal().expand((*self.groups, len(basis) + 1)).to_event(len(self.groups) + 1))
+        return matmul(terms[..., 1:] * jnp.where(np.arange(len(basis)) < 2, 1.0, terms[..., :1]), basis)
+
     def sample(self) -> Measure:
-        soft = SoftGamma(self.level_shape)
+        shape, level_shape = np.array(self.shape), np.array(self.level_shape)
+        soft = SoftGamma(level_shape)
         levels = numpyro.sample("level_base", soft.expand((*self.groups, len(self.sizes))).to_event(len(self.groups) + 1))
-        share = jnp.exp(jnp.maximum(soft.log_value(levels), -100.0)) / self.level_shape
-        levy = GammaProcess(self.by_cell(jnp.asarray(self.shape)), self.by_cell(self.shape / share) / self.mean)
-        return sample_measure("mu", lambda _: levy, Cells(self.locations, 0.0, 1.0 + 0 * self.mean[(0,) * len(self.groups)]))
+        share = jnp.exp(jnp.maximum(soft.log_value(levels), -100.0)) / level_shape
+        mean = self.mean if self.trend is None else self.mean * jnp.exp(self._sample_trend(self.trend))
+        levy = GammaProcess(shape.repeat(self.sizes), self.by_cell(shape / share) / mean)
+        return sample_measure("mu", lambda _: levy, Cells(self.locations, 0.0, np.ones(sum(self.sizes))))

@@ -12,7 +12,7 @@ from crmpp.numerics.arrays import Host, Numeric, counted, pytree, real
 _EDGE_TOLERANCE = 1e-9
 
 
-def _read_region(region: Any) -> tuple[Host, Any]:
+def read_region(region: Any) -> tuple[Host, Any]:
     """The bounding box, shaped (axes, 2), and the polygon if there is one."""
     if isinstance(region, shapely.Geometry):
         if not isinstance(region, shapely.Polygon | shapely.MultiPolygon) or not region.is_valid or region.area == 0:
@@ -58,7 +58,7 @@ class Window:
     volumes: Host
 
     def __init__(self, region: Any, num_nodes: int = 2048) -> None:
-        self.bounds, polygon = _read_region(region)
+        self.bounds, polygon = read_region(region)
         self.segments = None
         if polygon is not None:
             rings = [shapely.get_coordinates(ring) for ring in shapely.get_rings(shapely.get_parts(polygon))]

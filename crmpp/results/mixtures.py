@@ -11,7 +11,7 @@ from jax import Array
 
 from crmpp.kernels.base import Kernel, Pieces
 from crmpp.measures.measure import Measure
-from crmpp.numerics.arrays import Host, bucket
+from crmpp.numerics.arrays import Host, bucket, replaced
 
 _VALUES_PER_CALL = 2**22
 
@@ -19,6 +19,12 @@ _VALUES_PER_CALL = 2**22
 def shared_if_equal(draws: Host) -> Host:
     """One row in place of many equal ones."""
     return draws[:1] if (draws == draws[:1]).all() else draws
+
+
+def fixed_mixture(kernel: Kernel, locations: Host, log_weights: Host) -> tuple[Kernel, Measure]:
+    """Draws of a kernel and a measure in which only the weights vary."""
+    parts = {"locations": locations[None], "log_weights": log_weights, "widths": np.zeros((1, *locations.shape))}
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[None], kernel), replaced(object.__new__(Measure), **parts, event_dim=kernel.event_dim)
 
 
 def _values(kernel: Kernel, pieces: Pieces, points: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Self
 import jax
 import numpy as np
 
+from crmpp.frames.subjects import Subjects
 from crmpp.kernels import Product
 from crmpp.likelihoods.mixture_hazard import sample_marks
 from crmpp.numerics.arrays import Host
@@ -15,7 +16,7 @@ from crmpp.results.survival.baseline import Baseline, Classes, Polyline
 _MARK_CELLS = 1024
 
 
-def follow_up_nodes(event_times: Host, start: float, end: float) -> Host:
+def _follow_up_nodes(event_times: Host, start: float, end: float) -> Host:
     """Times dense enough that a smooth cumulative hazard is linear between them, running far past follow-up."""
     shares = np.linspace(0, 1, 257)
     busy = np.quantile(event_times, shares[::2]) if len(event_times) else []
@@ -35,6 +36,11 @@ class MixtureBaseline(Baseline):
     offset: float
     grid: Host
     mark_range: Host | None = None
+
+    @classmethod
+    def for_subjects(cls, measures: list[list[MixtureDraws]], subjects: Subjects, offset: float = 0.0) -> Self:
+        grid = _follow_up_nodes(subjects.event_times[subjects.event], *subjects.box[0])
+        return cls(measures, subjects.origins, offset, grid, None if subjects.mark is None else subjects.box[1:])
 
     def subset(self, draws: slice) -> Self:
         return replace(self, measures=[[mixture.subset(draws) for mixture in causes] for causes in self.measures])

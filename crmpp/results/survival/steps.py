@@ -12,6 +12,8 @@ from crmpp.observations.survival import SurvivalData
 from crmpp.results.mixtures import shared_if_equal
 from crmpp.results.survival.baseline import Baseline, Classes, Polyline, count_below, pick, running_total
 
+_DRIFT_MARKS = 16_384
+
 
 @dataclass
 class StepMeasure:
@@ -102,8 +104,8 @@ class StepBaseline(Baseline):
         return np.where((end > first)[..., None], measure.event_mark[event], marks)
 
 
-def step_measures(data: SurvivalData, paths: HazardPath, drift_marks: Host | None) -> list[StepMeasure]:
-    """One measure for each of the data's strata, from draws of its path."""
+def step_measures(data: SurvivalData, paths: HazardPath, has_mark_law: bool) -> list[StepMeasure]:
+    """One measure for each of the data's strata. A prior law of marks is represented by the marks drawn from it."""
     times, atoms = data.deaths.times, data.atoms
     if atoms is None:
         events = np.flatnonzero(times.count)
@@ -126,7 +128,8 @@ def step_measures(data: SurvivalData, paths: HazardPath, drift_marks: Host | Non
         )  # fmt: skip
         if atoms is not None and paths.marks is not None:
             measure.event_mark, measure.atom_mark = atoms.mark[own], pick(np.asarray(paths.marks[:, stratum], float), order)
-            measure.drift_marks = atoms.distinct if drift_marks is None else drift_marks
+            drawn = measure.atom_mark.swapaxes(0, 1).reshape(-1, atoms.mark.shape[1])[:_DRIFT_MARKS]
+            measure.drift_marks = drawn if has_mark_law else atoms.distinct
         if not all(np.isfinite(part).all() for part in (measure.fixed, atom_size, drift)):
             raise FloatingPointError("Some draws of the baseline are not finite. Check the prior's parameters.")
         measures.append(measure)

@@ -1,0 +1,1 @@
+"""Speed, accuracy and calibration, beside the best alternatives. Run `python -m benchmarks --help`."""
