@@ -14,6 +14,7 @@ from crmpp.numerics.arrays import Host, bucket
 # For each level: its bumps' width as a share of warped follow-up, the gamma shape of a bump's weight, the gamma shape
 # of the level's share, and its mean share of the hazard. The first level is one bump, so wide as to be constant.
 LEVELS = ((0.06, 50.0, 1.0, 1.0), (0.06, 0.3, 0.3, 0.15), (0.025, 0.2, 0.3, 0.1))
+FEWEST_NODES = 128
 SPACING = 1.3
 MEDIAN_PLACE = 0.4
 SLOPE = 2.0
@@ -64,7 +65,7 @@ def place_bumps(warp: Warp) -> Bumps:
 
 def choose_nodes(warp: Warp, times: Host, events: float) -> Host:
     """Every distinct time if there are few, and otherwise a grid that is finer the more events there are."""
-    most = 128 if events <= 2000 else 256 if events <= 200_000 else 384
+    most = FEWEST_NODES * (1 if events <= 2000 else 2 if events <= 200_000 else 3)
     distinct = np.unique(np.append(times[:: max(1, len(times) // 4096)], 0.0))
     if len(distinct) <= most and np.isin(times, distinct).all():
         return np.append(distinct, warp.time(1 + np.arange(1, 1 + bucket(len(distinct), 32, 2) - len(distinct)) / 1000))

@@ -18,7 +18,7 @@ WIDEST = 0.25  # as a share of the window's longest side
 LEVEL_RATIO = 2.3
 MOST_CELLS = 3600
 CELLS_PER_POINT = {1: 0.25, 2: 6.0, 3: 6.0}
-NODES_PER_WIDTH = 1.6
+NODES_PER_WIDTH = 1.4
 SHAPES = (0.5, 0.15)  # of a bump's weight, at the widest and the narrowest level
 LEVEL_SHAPE = 0.5
 _CONSTANT_WIDTH = 30.0
@@ -60,7 +60,7 @@ def place_lattice(bounds: Host, points: int, refinement: int = 1) -> Lattice:
         counts = np.round((extent / width + 2) / SPACING + 1e-6).astype(int) + 1
         return [np.linspace(low - w, high + w, count) for (low, high), w, count in zip(bounds, width, counts, strict=True)]
 
-    counts = np.ceil(np.maximum(NODES_PER_WIDTH * extent / widths[-1], 1500 ** (1 / dimension)) - 1e-6).astype(int) * refinement
+    counts = np.ceil(np.maximum(NODES_PER_WIDTH * extent / widths[-1], (200, 48, 12)[dimension - 1]) - 1e-6).astype(int) * refinement
     nodes = [np.linspace(*ends, count + 1) for ends, count in zip(bounds, counts, strict=True)]
     return Lattice([_CONSTANT_WIDTH * unit, *widths], [list(bounds.mean(1)[:, None]), *map(centres, widths)], nodes)
 

@@ -45,6 +45,10 @@ class Tabulated(Kernel):
         return self._interpolate(table, high, *columns) - self._interpolate(table, low, *columns)
 
 
+def _along(grid: Array, matrix: Numeric, axis: int) -> Array:
+    return jnp.moveaxis(jnp.tensordot(grid, matrix, (axis, 1), precision="highest"), -1, axis)
+
+
 @pytree
 class Separable:
     """Product kernels on grids of cells, one grid for each level, evaluated on a common grid of nodes.
@@ -56,14 +60,18 @@ class Separable:
 
     def mix(self, weights: Array) -> Array:
         """The mixture at every node, flattened, for weights along the last axis."""
-        total, start, batch = real(0.0), 0, weights.shape[:-1]
-        for matrices in self.factors:
-            shape = tuple(jnp.shape(matrix)[1] for matrix in matrices)
+        parts, start, batch = [], 0, weights.shape[:-1]
+        shapes = [tuple(jnp.shape(matrix)[1] for matrix in matrices) for matrices in self.factors]
+        # Along the axis with the fewest cells, all the levels go through one product.
+        shared = int(np.argmin(np.sum(shapes, 0)))
+        for matrices, shape in zip(self.factors, shapes, strict=True):
             grid = weights[..., start : start + math.prod(shape)].reshape(*batch, *shape)
-            for matrix in matrices:
-                grid = jnp.tensordot(grid, matrix, (len(batch), 1), precision="highest")
-            total, start = total + grid, start + math.prod(shape)
-        return total.reshape(*batch, -1)
+            for axis, matrix in enumerate(matrices):
+                grid = grid if axis == shared else _along(grid, matrix, len(batch) + axis)
+            parts.append(grid)
+            start += math.prod(shape)
+        joined = jnp.concatenate([matrices[shared] for matrices in self.factors], 1)
+        return _along(jnp.concatenate(parts, len(batch) + shared), joined, len(batch) + shared).reshape(*batch, -1)
 
     def transposed(self, values: Host) -> Host:
         """Σ over the nodes of values · kernel, for each cell."""

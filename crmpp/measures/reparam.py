@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from jax.nn import log_sigmoid, sigmoid, softplus
 from numpyro.distributions import constraints
 from numpyro.infer.reparam import Reparam
 
@@ -19,9 +18,10 @@ from crmpp.numerics.gamma import log_gamma
 from crmpp.numerics.laws import unwrapped
 from crmpp.numerics.loops import implicit, newton
 from crmpp.numerics.prefix import prefix_sum
-from crmpp.numerics.special import log_gamma_density, log_softplus
+from crmpp.numerics.special import log_gamma_density
 
 JUMPS_PER_CELL = 6
+_DEEP = -36.0  # below it, softplus is the exponential
 
 
 class SoftGamma(dist.Distribution):
@@ -43,10 +43,14 @@ class SoftGamma(dist.Distribution):
         """The log of the variable, and the log of that log's derivative."""
         a = self.concentration
         spread, squeeze = jnp.sqrt(1 + a), 1 / (a * (1 + a))
+        # softplus and the sigmoid share one exponential, since this is most of the cost of a gradient.
         shifted = u + a / spread
-        log_soft = log_softplus(shifted)
-        slope = jnp.exp(log_sigmoid(shifted) - log_soft) + squeeze * sigmoid(-shifted)
-        return jnp.log(spread) + log_soft - squeeze * softplus(-shifted), jnp.log(slope)
+        rising, kept = shifted > 0, jnp.maximum(shifted, _DEEP)
+        small = jnp.exp(jnp.where(rising, -kept, kept))
+        bend = jnp.log1p(small)
+        soft, rise = jnp.where(rising, kept, 0.0) + bend, jnp.where(rising, 1.0, small) / (1 + small)
+        log_value = jnp.log(spread * soft) + (shifted - kept) - squeeze * (bend - jnp.where(rising, 0.0, shifted))
+        return log_value, jnp.log(rise / soft + squeeze * jnp.where(rising, small, 1.0) / (1 + small))
 
     def log_value(self, u: Array) -> Array:
         return self._parts(u)[0]

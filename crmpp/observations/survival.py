@@ -111,13 +111,21 @@ class SurvivalData:
     def num_strata(self) -> int:
         return len(self.risk_sets.origin)
 
-    def _rebuilt(self, time: Host, event: Host, mark: Host | None) -> "SurvivalData":
-        origins = np.asarray(self.risk_sets.origin)
+    def _rebuilt(self, time: Host, event: Host, mark: Host | None, survivors: tuple[float, int, int] | None = None) -> "SurvivalData":
+        origins, entry, strata, weights = (np.asarray(a) for a in (self.risk_sets.origin, self.entry, self.strata, self.weights))
+        if survivors is not None:
+            extra = survivors[0], False, origins[survivors[2]], survivors[2], survivors[1]
+            time, event, entry, strata, weights = map(np.append, (time, event, entry, strata, weights), extra)
+            mark = None if mark is None else np.concatenate([mark, mark[:1]])
+        if not self.has_entry:
+            return SurvivalData(time, event, mark=mark, strata=strata, weights=weights)
         origin = float(origins[0]) if (origins == origins[0]).all() else None
-        entry = np.minimum(self.entry, time) if self.has_entry else None
-        if entry is not None:
-            event = event & (entry < time)  # not those that came before the origin
-        return SurvivalData(time, event, entry=entry, mark=mark, strata=self.strata, weights=self.weights, origin=origin)
+        # Rows that end before the origin are never at risk.
+        return SurvivalData(time, event & (entry < time), entry=np.minimum(entry, time), mark=mark, strata=strata, weights=weights, origin=origin)
+
+    def with_survivors(self, time: float, count: int, stratum: int) -> "SurvivalData":
+        """The data with one more row, for `count` subjects who are followed from the origin and censored at `time`."""
+        return self._rebuilt(self.time, self.event, self.mark, (time, count, stratum))
 
     def with_values(self, values: Any) -> "SurvivalData":
         """The same subjects with other outcomes, laid out like `values`."""

@@ -15,7 +15,7 @@ from crmpp.levy.local import LocalLevy, as_pytree
 from crmpp.likelihoods.neutral.continuous import FreePart, sample_free_part
 from crmpp.likelihoods.neutral.fixed import log_fixed_integrals, sample_fixed
 from crmpp.likelihoods.neutral.prior import HazardPrior, risk_sums
-from crmpp.numerics.arrays import Numeric, Shape, counted, is_traced, real
+from crmpp.numerics.arrays import Numeric, Shape, counted, is_traced, real, replaced
 from crmpp.observations.survival import SurvivalData
 
 _PREDICTIVE_JUMPS = 256
@@ -89,6 +89,17 @@ class NeutralToTheRight(dist.Distribution):
         samples = np.asarray(value).reshape(-1, *self.event_shape)
         data = [self.data if np.array_equal(s, self.data.values.astype(s.dtype)) else self.data.with_values(s) for s in samples]
         return jnp.stack([_log_marginal(self, each) for each in data]).reshape(np.shape(value)[:-2])
+
+    def posterior_moments(self, times: Numeric, log_risk: float = 0.0, stratum: int = 0) -> tuple[Array, Array]:
+        """The posterior mean and variance of S(t), in closed form, for a new subject. The data must be concrete.
+
+        E S(t)^k is the marginal likelihood with k more such subjects censored at t, over that without them.
+        """
+        risks = None if self.log_risk is None and log_risk == 0 else jnp.append(jnp.zeros(len(self.data)) if self.log_risk is None else self.log_risk, log_risk)
+        law = replaced(self, log_risk=risks)
+        log_marginals = [[_log_marginal(law, self.data.with_survivors(t, k, stratum)) for t in np.ravel(times)] for k in range(3)]
+        none, one, two = (jnp.stack(row).reshape(np.shape(times)) for row in log_marginals)
+        return jnp.exp(one - none), jnp.exp(2 * (one - none)) * jnp.expm1(two + none - 2 * one)
 
     def sample_marks(self, key: Array, shape: Shape) -> Array | None:
         if self.data.atoms is None:

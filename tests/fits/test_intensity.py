@@ -1,0 +1,137 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import shapely
+import xarray as xr
+from scipy import stats
+
+import crmpp
+from crmpp import kernels
+from crmpp.fit import lattice
+from tests.fits.cases import moments
+from tests.fits.test_hazard import assert_agree, converged
+from tests.support import assert_mean, reference, shared_file
+
+COAL = crmpp.datasets.coal().date
+QUICK = {"chains": 2, "draws": 250, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def coal():
+    return crmpp.fit_intensity(COAL, (1851, 1963), progress=False)
+
+
+def assert_total(fit, points, exposure=1.0):
+    total = fit.expected_count()
+    total = total.sum("mark") if "mark" in total.dims else total
+    assert stats.kstest(total.values.ravel(), stats.gamma(points + 1, scale=1 / exposure).cdf).pvalue > 1e-3
+
+
+def test_coal(coal):
+    assert_total(converged(coal), 191)
+    edges = np.linspace(1851, 1963, 5)
+    parts = [coal.expected_count((low, high)) for low, high in zip(edges, edges[1:], strict=False)]
+    np.testing.assert_allclose(sum(parts), coal.expected_count(), rtol=2e-3)
+    for part, count in zip(parts, np.histogram(COAL, edges)[0], strict=True):
+        assert abs(part.mean() - count) < 2 * part.std()
+
+
+def test_predictions(coal):
+    assert_mean(coal.predictive_counts(0.5).values.ravel(), 96)
+    assert_mean([(pattern < 1890).sum() for pattern in coal.simulate(0.5, size=300)], coal.expected_count((1851, 1890)).mean() / 2)
+    new = np.array([1860.0, 1900.0, 1950.0])
+    densities = (0.01 * coal.intensity(new)).prod("point") * np.exp(-0.01 * coal.expected_count())
+    assert_mean(densities, np.exp(coal.log_predictive(new, exposure=0.01)), chains=True)
+
+
+def test_default_agrees_with_gibbs_on_exact_places(coal):
+    exact = crmpp.fit_intensity(COAL, (1851, 1963), method="gibbs", chains=2, progress=False)
+    assert_agree(coal.intensity([1851, 1880, 1920]), exact.intensity([1851, 1880, 1920]))
+
+
+def test_datetimes_and_replicates(coal):
+    days = np.datetime64("2000-01-01") + ((COAL.values - 1851) * 86_400e6).astype("timedelta64[us]")
+    fit = crmpp.fit_intensity([days[::2], days[1::2]], ("2000-01-01", "2000-04-22"), progress=False)
+    assert_total(fit, 191, exposure=2)
+    intensity = fit.intensity(["2000-01-21"])
+    assert intensity.point.values[0] == np.datetime64("2000-01-21")
+    assert_agree(2 * intensity.values + 0 * intensity, coal.intensity([1871.0]))
+    assert fit.simulate()[0].dtype.kind == "M"
+
+
+def test_flat_intensity_does_not_sag_at_the_edges():
+    points = 6e5 + stats.qmc.Halton(2, seed=0).random(200)
+    fit = crmpp.fit_intensity(points, [(6e5, 6e5 + 1)] * 2, **QUICK)
+    np.testing.assert_allclose(moments(fit.intensity(6e5 + np.array([[0, 0], [0.5, 1], [0.5, 0.5]])))[0], 200, rtol=0.15)
+
+
+def test_polygon_with_a_hole_and_types():
+    window = shapely.Point(0, 0).buffer(1).difference(shapely.box(-0.3, -0.3, 0.3, 0.3))
+    frame = pd.DataFrame(np.random.default_rng(0).uniform(-1, 1, (150, 2)), columns=["x", "y"])
+    frame = frame[shapely.contains_xy(window, frame.x, frame.y)].assign(side=lambda f: np.where(f.x > 0, "east", "west"))
+    fit = crmpp.fit_intensity(frame, window, mark="side", **QUICK)
+    assert_total(fit, len(frame))
+    east = fit.expected_count([(0, 1), (-1, 1)])
+    np.testing.assert_allclose(east + fit.expected_count(shapely.box(-2, -2, 0, 2)), fit.expected_count(), rtol=0.01)
+    assert (east / fit.expected_count()).mean(("chain", "draw")).values == pytest.approx([0.95, 0.05], abs=0.05)
+    points, types = fit.simulate(exposure=10)[0]
+    assert shapely.intersects_xy(window, *points.T).all()
+    assert ((points[:, 0] > 0) == (types == "east")).mean() > 0.85
+    with pytest.raises(ValueError, match="outside the window"):
+        fit.intensity([0.0, 0.0])
+
+
+def test_covariates_as_functions_and_grids_in_three_dimensions():
+    rng = np.random.default_rng(0)
+    points = rng.random((250, 3))
+    points = points[rng.random(250) < np.exp(1.2 * (np.sin(9 * points[:, 0]) - 1))]
+    axes = {"x": np.linspace(0, 1, 200), "y": [0.0, 1.0], "z": [0.0, 1.0]}
+    grid = xr.DataArray(np.sin(9 * axes["x"])[:, None, None] * np.ones((2, 2)), axes).transpose("z", "x", "y")
+    fits = [crmpp.fit_intensity(points, [(0, 1)] * 3, covariates={"wave": wave}, **QUICK) for wave in (grid, lambda p: np.sin(9 * p[:, 0]))]
+    assert abs(fits[0].coefficients.mean() - 1.2) < 2 * fits[0].coefficients.std()
+    assert_agree(*(fit.coefficients for fit in fits))
+    np.testing.assert_allclose(fits[0].expected_count([(0, 0.5), (0, 1), (0, 1)]) + fits[0].expected_count([(0.5, 1), (0, 1), (0, 1)]), fits[0].expected_count(), rtol=0.03)
+
+
+def test_chosen_kernel():
+    options = {"kernel": kernels.Gaussian(15.0), "chains": 2, "progress": False}
+    cells, exact = (crmpp.fit_intensity(COAL, (1851, 1963), method=method, **options) for method in ("auto", "gibbs"))
+    assert_agree(cells.intensity([1860, 1920]), exact.intensity([1860, 1920]))
+
+
+def test_nodes_meet_the_accuracy_rule(monkeypatch):
+    points = reference("point_patterns", "redwoodfull")[1].values[::3]
+    coarse = crmpp.fit_intensity(points, [(0, 1)] * 2, chains=2, progress=False)
+    monkeypatch.setattr(lattice, "NODES_PER_WIDTH", 4)
+    assert_agree(coarse.intensity(points[:8]), crmpp.fit_intensity(points, [(0, 1)] * 2, chains=2, progress=False).intensity(points[:8]))
+
+
+def test_chorley_with_its_polygon_and_duplicates():
+    answers, frame = reference("point_patterns", "chorley")
+    fit = crmpp.fit_intensity(frame[["x", "y"]], shapely.Polygon(pd.read_csv(shared_file("chorley_window.csv"))), **QUICK)
+    assert_total(fit, 1036)
+    (x, y), counts = (answers[f"{axis}_breaks"] for axis in "xy"), answers["quadrat_counts"]
+    for row, column in [(1, 1), (2, 2), (3, 1)]:
+        mean, sd = moments(fit.expected_count([x[column : column + 2], y[row : row + 2]]))
+        assert abs(mean - counts[row][column]) < 2 * sd
+
+
+def test_no_points():
+    assert_total(crmpp.fit_intensity([], (0, 1), exposure=3.0, **QUICK), 0, exposure=3)
+
+
+def test_bad_input_is_explained():
+    for points, window, options, message in [
+        ([0.5, 1.5], (0, 1), {}, "outside the window in row 1"),
+        ([0.5, np.nan], (0, 1), {}, "missing in row 1"),
+        ([0.5], (1, 0), {}, "low < high"),
+        ([[0.5, 0.5]], (0, 1), {}, "window has 1 axes"),
+        ([[0.5, 0.5]], shapely.Polygon([(0, 0), (1, 1), (1, 0), (0, 1)]), {}, "Self-intersection"),
+        (["0,5"], (0, 1), {}, "not a plain number"),
+        ([0.5], (0, 1), {"exposure": 0}, "exposure must be"),
+        ([0.5], (0, 1), {"covariates": {"flat": np.ones_like}}, "constant"),
+        ([0.5], (0, 1), {"covariates": {"z": xr.DataArray([1.0, 2.0], {"x": [5.0, 6.0]})}}, "does not cover"),
+    ]:
+        with pytest.raises(ValueError, match=message), jax.enable_x64(False):
+            crmpp.fit_intensity(points, window, **options)
