@@ -13,6 +13,7 @@ from crmpp.infer.chains import Gibbs, NoUTurn, Run, Settings, run_chains
 from crmpp.infer.gibbs.scheme import Sizes
 from crmpp.infer.independent import sample_prior
 from crmpp.infer.target import Model
+from crmpp.infer.workers import TRACING
 from crmpp.measures.cells import cut
 from crmpp.models.mixture import Chosen, Smooth
 from crmpp.models.priors import MixturePrior, settle
@@ -35,7 +36,7 @@ def _refined(mixture: Chosen, factors: Host) -> Chosen | None:
 
 def _settled(mixture: Chosen, prior: Any) -> tuple[MixturePrior, Any, Any]:
     """The prior, kernel and base, with any parameters of theirs at their prior medians."""
-    with handlers.seed(rng_seed=0), handlers.substitute(substitute_fn=init_to_median):
+    with TRACING, handlers.seed(rng_seed=0), handlers.substitute(substitute_fn=init_to_median):
         settled = settle(prior, MixturePrior)
         return settled, *mixture.parts(settled)
 

@@ -21,6 +21,9 @@ CELLS_PER_POINT = {1: 0.25, 2: 6.0, 3: 6.0}
 NODES_PER_WIDTH = 1.4
 SHAPES = (0.5, 0.15)  # of a bump's weight, at the widest and the narrowest level
 LEVEL_SHAPE = 0.5
+TERMS = 0
+AMP = 0.5
+DECAY = 1.0
 _CONSTANT_WIDTH = 30.0
 _MOST_ASPECT = 10  # beyond it, the axes are taken to be in different units
 
@@ -75,12 +78,24 @@ def tabulate(lattice: Lattice) -> Separable:
     return jax.tree.map(np.array, _gaussians(*jax.tree.map(np.array, tuple(lattice))))
 
 
+def _trend(lattice):
+    if not TERMS: return None
+    low, high = np.array([[a[0], a[-1]] for a in lattice.nodes]).T
+    f = np.array(list(itertools.product(range(14), repeat=len(low))))[1:]
+    k = np.linalg.norm(f / (high - low) * (high - low).max(), axis=1)
+    o = np.argsort(k)[:TERMS]
+    y = np.clip((lattice.locations.reshape(-1, len(low)) - low) / (high - low), 0, 1)
+    b = np.cos(np.pi * f[o][:, None] * y).prod(-1) * (AMP * (1 + k[o] / 2) ** -DECAY * 2 ** ((f[o] > 0).sum(1) / 2))[:, None]
+    b[:, 0] = 0
+    return b
+
+
 def prior_scales(lattice: Lattice, volume: float, counts: Host) -> Scales:
     """Every level has the same flat mean, and together they expect each type's count."""
     areas = [np.prod(np.sqrt(2 * np.pi) * lattice.widths[0]), *(np.prod([y[1] - y[0] for y in axes]) for axes in lattice.centres[1:])]
     height = np.maximum(counts, 1)[..., None] / volume / len(areas)
     shapes = (2.0, *np.geomspace(*SHAPES, len(areas) - 1).tolist())
-    return Scales(lattice.locations, height * np.repeat(areas, lattice.sizes), None, shapes, (LEVEL_SHAPE,) * len(areas), lattice.sizes)
+    return Scales(lattice.locations, height * np.repeat(areas, lattice.sizes), _trend(lattice), shapes, (LEVEL_SHAPE,) * len(areas), lattice.sizes)
 
 
 def share_to_nodes(points: Host, nodes: list[Host]) -> Host:

@@ -46,6 +46,12 @@ class _DrawPath:
         return law.sample_prior(key, self.num_jumps) if self.prior_only else law.sample_posterior(key, self.num_jumps, self.remainder)
 
 
+def _starting_point(inputs: NeutralInputs, key: Array) -> Array:
+    """Hyperparameters at their prior medians, and no effects."""
+    target = Target(neutral_model, (inputs,))
+    return target.flatten({name: value * (name != "beta") for name, value in target.unflatten(target.prior_median(as_key(key))).items()})
+
+
 def _choose_path(inputs: NeutralInputs, prior_only: bool) -> _DrawPath:
     """A beta process's series converges so fast that a slightly longer one leaves no remainder worth drawing."""
     prior = inputs.prior
@@ -88,9 +94,7 @@ class _Problem:
     def _start(self) -> Host:
         regression = self.inputs.regression
         if is_program(self.inputs.prior):
-            target = Target(neutral_model, (self.shared,))
-            start = target.unflatten(jax.jit(lambda inputs: Target(neutral_model, (inputs,)).prior_median(jax.random.key(0)))(self.shared))
-            return np.asarray(target.flatten({name: value * (name != "beta") for name, value in start.items()}))
+            return self.settings.workers.map(_starting_point, self.shared, self.keys[:1], self.settings.workers.count)[0]
         return np.zeros(0 if regression.x is None else regression.causes * regression.x.shape[1])
 
     def sample(self, method: str) -> Run:

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from crmpp.numerics.arrays import Host
 
 _GENERATOR = "philox4x32"  # it compiles three times faster than JAX's default
+TRACING = threading.RLock()  # all threads share one stack of NumPyro handlers, so only one may run a model at a time
 
 
 def key_data(seed: int, stream: int, count: int) -> Host:
@@ -64,9 +65,10 @@ def progress_bar(show: bool, total: int, description: str) -> tqdm:
 @partial(jax.jit, static_argnames=("function", "mesh"))
 def _mapped(function: Callable[..., Any], mesh: Mesh | None, shared: Any, batch: Any) -> Any:
     def local(shared: Any, batch: Any) -> Any:
-        if len(jax.tree.leaves(batch)[0]) > 1:
-            return jax.vmap(function, (None, 0))(shared, batch)
-        return jax.tree.map(lambda leaf: leaf[None], function(shared, jax.tree.map(lambda leaf: leaf[0], batch)))
+        with TRACING:
+            if len(jax.tree.leaves(batch)[0]) > 1:
+                return jax.vmap(function, (None, 0))(shared, batch)
+            return jax.tree.map(lambda leaf: leaf[None], function(shared, jax.tree.map(lambda leaf: leaf[0], batch)))
 
     if mesh is None:
         return local(shared, batch)

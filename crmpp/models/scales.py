@@ -38,9 +38,9 @@ class Scales:
         return jnp.concatenate(parts, -1)
 
     def _sample_trend(self, basis: Host) -> Array:
-        """The first two terms are straight lines. The others bend, by an amount that is itself random."""
-        terms = numpyro.sample("trend_base", dist.Normal().expand((*self.groups, len(basis) + 1)).to_event(len(self.groups) + 1))
-        return matmul(terms[..., 1:] * jnp.where(np.arange(len(basis)) < 2, 1.0, terms[..., :1]), basis)
+        """The first two terms are slopes and the others bends. Each kind has a random amplitude, which may vanish."""
+        terms = numpyro.sample("trend_base", dist.Normal().expand((*self.groups, len(basis) + 2)).to_event(len(self.groups) + 1))
+        return matmul(terms[..., 2:] * jnp.where(np.arange(len(basis)) < 2, terms[..., :1], terms[..., 1:2]), basis)
 
     def sample(self) -> Measure:
         shape, level_shape = np.array(self.shape), np.array(self.level_shape)

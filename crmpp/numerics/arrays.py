@@ -75,8 +75,8 @@ def bucket(size: int, least: int = 8, steps: int = 4) -> int:
     """Round `size` up to one of `steps` values an octave, so that similar sizes share compiled code."""
     if size <= least:
         return least
-    unit = max(1, 2 ** (size - 1).bit_length() // (2 * steps))
-    return -(-size // unit) * unit
+    unit = max(1, 2 ** int(size - 1).bit_length() // (2 * steps))
+    return int(-(-size // unit) * unit)
 
 
 def padded(values: Host, size: int, fill: Any = 0) -> Host:

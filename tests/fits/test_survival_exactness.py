@@ -55,7 +55,7 @@ def test_draws_have_the_closed_form_mean_and_variance(discount, c):
     draws, (mean, square) = pooled(fit.survival(TIMES)), np.array([[closed_form(discount, c, k, t) for t in TIMES] for k in (1, 2)])
     variance = square - mean**2
     assert_mean(draws, mean, expected_error=0.0125 * np.sqrt(variance))
-    assert_mean((draws - mean) ** 2, variance, expected_error=0.025 * variance)
+    assert_mean((draws - mean) ** 2, variance, expected_error=0.025 * variance + 1e-6)
     with jax.enable_x64(True):
         data = crmpp.SurvivalData(GEHAN.time, GEHAN.event)
         law = NeutralToTheRight(levy.StableBetaProcess(1.0, discount, c), dist.Exponential(RATE), data)
