@@ -7,20 +7,18 @@ import numpy as np
 
 from crmpp.frames.subjects import Subjects
 from crmpp.kernels import LogNormal
-from crmpp.kernels.tabulated import Tabulated
-from crmpp.models.scales import Scales
+from crmpp.kernels.tabulated import Separable, Tabulated
+from crmpp.models.scales import Scales, Trend
 from crmpp.numerics.arrays import Host, bucket
 
 # For each level: its bumps' width as a share of warped follow-up, the gamma shape of a bump's weight, the gamma shape
-# of the level's share, and its mean share of the hazard. The first level is one bump, so wide as to be constant.
-LEVELS = ((0.06, 50.0, 1.0, 1.0), (0.06, 0.3, 0.3, 0.15), (0.025, 0.2, 0.3, 0.1))
+# of the level's share, and that share's relative mean. The first level's weights hardly vary, so it follows the trend.
+LEVELS = ((0.08, 1e4, 1.0, 1.0), (0.12, 0.3, 0.25, 0.3), (0.05, 0.25, 0.25, 0.3), (0.023, 0.2, 0.25, 0.2))
+SPACING = 1.2  # between neighbouring bumps, in widths
 FEWEST_NODES = 128
-SPACING = 1.3
-MEDIAN_PLACE = 0.4
-SLOPE = 2.0
-BEND = 1.0
-BENDS = 8
-DECAY = 2.0
+_MEDIAN_PLACE = 0.15  # the earliest that the median event may come in warped follow-up
+_SLOPE_SPREAD = 1.2
+_BEND_SPREADS = np.array([0.4, 0.14, 0.07])
 
 
 class Warp(NamedTuple):
@@ -35,13 +33,13 @@ class Warp(NamedTuple):
 
 
 def choose_warp(subjects: Subjects) -> Warp:
-    """Nearly linear, unless most events come early. Then their median is drawn towards the middle."""
+    """Nearly linear, unless most events come early. Then their stretch of time is spread out."""
     offset = float(subjects.origins.min())
     span = float(subjects.end.max()) - offset or 1.0
     times, counts = subjects.event_times[subjects.event], subjects.num_events[subjects.event]
     median = np.quantile(times - offset, 0.5, weights=counts, method="inverted_cdf") / span if len(times) else 1.0
     lengths = np.linspace(0.1, 9, 90)
-    length = float(np.interp(MEDIAN_PLACE, np.log1p(np.expm1(lengths) * max(median, 1e-9)) / lengths, lengths))
+    length = float(np.interp(_MEDIAN_PLACE, np.log1p(np.expm1(lengths) * max(median, 1e-9)) / lengths, lengths))
     return Warp(offset, span / np.expm1(length), length)
 
 
@@ -84,10 +82,10 @@ def tabulate(bumps: Bumps, nodes: Host) -> Tabulated:
 def _trend_basis(bumps: Bumps, centre: float) -> Host:
     """Lines in warped and in real time, then the smoothest bends of a cubic spline, each scaled by its prior s.d."""
     grid, places = np.linspace(-0.1, 1.1, 61), np.clip(bumps.places, -0.1, 1.1)
-    bends = np.linalg.svd(np.diff(np.eye(len(grid)), 2, axis=0), full_matrices=False)[2][::-1][:BENDS] * len(grid) ** 0.5
-    bends *= np.sign(bends[:, :1]) * BEND * (1 + np.arange(BENDS)[:, None] / 1.5) ** -DECAY
+    bends = np.linalg.svd(np.diff(np.eye(len(grid)), 2, axis=0), full_matrices=False)[2][::-1][: len(_BEND_SPREADS)] * len(grid) ** 0.5
+    bends *= np.sign(bends[:, :1]) * _BEND_SPREADS[:, None]
     real_time = bumps.warp.time(np.minimum(grid, 1.0)) / bumps.warp.time(np.ones(1)) + np.maximum(grid - 1, 0)
-    curves = np.vstack([SLOPE * grid, SLOPE * real_time, bends])
+    curves = np.vstack([_SLOPE_SPREAD * grid, _SLOPE_SPREAD * real_time, bends])
     return np.array([np.interp(places, grid, curve) - np.interp(centre, grid, curve) for curve in curves])
 
 
@@ -101,4 +99,6 @@ def prior_scales(bumps: Bumps, nodes: Host, counts: Host, exposure: Host) -> Sca
     peak = np.exp(width**2 / 2) / (width * (bumps.locations + warp.shift) * SPACING)
     centre = np.average(np.log1p(nodes / warp.shift) / warp.length, weights=counts.reshape(-1, len(nodes)).sum(0) + 1e-9)
     mean = height * np.repeat(shares / shares.sum(), bumps.sizes) / peak
-    return Scales(bumps.locations, mean, _trend_basis(bumps, centre), tuple(shapes.tolist()), tuple(level_shapes.tolist()), bumps.sizes)
+    basis = _trend_basis(bumps, centre)
+    trend = Trend((Separable(((basis.T,),)),), np.ones(len(basis)), has_amplitude=False)
+    return Scales(bumps.locations, mean, trend, tuple(shapes.tolist()), tuple(level_shapes.tolist()), bumps.sizes)

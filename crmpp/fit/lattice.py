@@ -10,21 +10,20 @@ import numpy as np
 
 from crmpp.kernels import Gaussian, Kernel, Product
 from crmpp.kernels.tabulated import Separable
-from crmpp.models.scales import Scales
+from crmpp.models.scales import Scales, Trend
 from crmpp.numerics.arrays import Host, bucket
 
+# For each level: its bumps' width as a multiple of the narrowest, the gamma shape of a bump's weight, and that of the
+# level's share. The first level's weights hardly vary, so it follows the trend.
+LEVELS = ((4.0, 100.0, 1.0), (2.2, 0.15, 1.0), (1.0, 0.06, 1.0))
 SPACING = 1.5  # between neighbouring bumps, in widths
-WIDEST = 0.25  # as a share of the window's longest side
-LEVEL_RATIO = 2.3
-MOST_CELLS = 3600
-CELLS_PER_POINT = {1: 0.25, 2: 6.0, 3: 6.0}
 NODES_PER_WIDTH = 1.4
-SHAPES = (0.5, 0.15)  # of a bump's weight, at the widest and the narrowest level
-LEVEL_SHAPE = 0.5
-TERMS = 0
-AMP = 0.5
-DECAY = 1.0
-_CONSTANT_WIDTH = 30.0
+TREND_SPREAD = 0.6
+TREND_DECAY = 1.0
+_CELLS_PER_POINT = (0.25, 10.0, 8.0)  # at the narrowest level, by dimension
+MOST_CELLS = (300, 8000, 4000)
+_FEWEST_CELLS = (30, 200, 300)
+_FEWEST_NODES = (200, 48, 12)  # along each axis
 _MOST_ASPECT = 10  # beyond it, the axes are taken to be in different units
 
 
@@ -50,22 +49,21 @@ class Lattice(NamedTuple):
         return Product(*axes) if len(axes) > 1 else axes[0]
 
 
-def place_lattice(bounds: Host, points: int, refinement: int = 1) -> Lattice:
+def place_lattice(bounds: Host, points: int) -> Lattice:
     """More points earn narrower bumps. Centres run one width past each edge, so the prior does not sag there."""
     extent, dimension = np.ptp(bounds, axis=1), len(bounds)
     unit = np.full(dimension, extent.max()) if extent.max() <= _MOST_ASPECT * extent.min() else extent
-    cells = np.clip(CELLS_PER_POINT[dimension] * bucket(points, steps=2), 30, MOST_CELLS if dimension > 1 else 300)
-    narrowest = min((np.prod(extent / unit) / cells) ** (1 / dimension) / SPACING, WIDEST / 2)
-    levels = 1 + max(1, round(math.log(WIDEST / narrowest, LEVEL_RATIO)))
-    widths = [share * unit for share in np.geomspace(WIDEST, narrowest, levels)]
+    cells = np.clip(_CELLS_PER_POINT[dimension - 1] * bucket(points, steps=2), _FEWEST_CELLS[dimension - 1], MOST_CELLS[dimension - 1])
+    narrowest = (np.prod(extent / unit) / cells) ** (1 / dimension) / SPACING * unit
+    widths = [multiple * narrowest for multiple, *_ in LEVELS]
 
     def centres(width: Host) -> list[Host]:
         counts = np.round((extent / width + 2) / SPACING + 1e-6).astype(int) + 1
         return [np.linspace(low - w, high + w, count) for (low, high), w, count in zip(bounds, width, counts, strict=True)]
 
-    counts = np.ceil(np.maximum(NODES_PER_WIDTH * extent / widths[-1], (200, 48, 12)[dimension - 1]) - 1e-6).astype(int) * refinement
+    counts = np.ceil(np.maximum(NODES_PER_WIDTH * extent / widths[-1], _FEWEST_NODES[dimension - 1]) - 1e-6).astype(int)
     nodes = [np.linspace(*ends, count + 1) for ends, count in zip(bounds, counts, strict=True)]
-    return Lattice([_CONSTANT_WIDTH * unit, *widths], [list(bounds.mean(1)[:, None]), *map(centres, widths)], nodes)
+    return Lattice(widths, [centres(width) for width in widths], nodes)
 
 
 @jax.jit
@@ -78,24 +76,28 @@ def tabulate(lattice: Lattice) -> Separable:
     return jax.tree.map(np.array, _gaussians(*jax.tree.map(np.array, tuple(lattice))))
 
 
-def _trend(lattice):
-    if not TERMS: return None
-    low, high = np.array([[a[0], a[-1]] for a in lattice.nodes]).T
-    f = np.array(list(itertools.product(range(14), repeat=len(low))))[1:]
-    k = np.linalg.norm(f / (high - low) * (high - low).max(), axis=1)
-    o = np.argsort(k)[:TERMS]
-    y = np.clip((lattice.locations.reshape(-1, len(low)) - low) / (high - low), 0, 1)
-    b = np.cos(np.pi * f[o][:, None] * y).prod(-1) * (AMP * (1 + k[o] / 2) ** -DECAY * 2 ** ((f[o] > 0).sum(1) / 2))[:, None]
-    b[:, 0] = 0
-    return b
+def _trend(lattice: Lattice) -> Trend:
+    """Cosines, down to the shortest wave that the widest bumps can follow, with s.d. falling as frequency rises."""
+    extent = np.array([np.ptp(axis) for axis in lattice.nodes])
+    waves = [np.arange(max(2, int(length / width / 2))) for length, width in zip(extent, lattice.widths[0], strict=True)]
+
+    def cosines(axis: int, centres: Host) -> Host:
+        place = np.clip((centres - lattice.nodes[axis][0]) / extent[axis], 0, 1)
+        return np.cos(np.pi * place[:, None] * waves[axis]) * np.where(waves[axis] > 0, np.sqrt(2), 1.0)
+
+    lengths = extent / lattice.widths[0]
+    frequency = np.linalg.norm(np.array(list(itertools.product(*waves))) * lengths.max() / lengths, axis=1)
+    spread = TREND_SPREAD * (1 + frequency / 2) ** -(TREND_DECAY + (len(extent) - 2) / 4) * (frequency > 0)
+    bases = tuple(Separable((tuple(itertools.starmap(cosines, enumerate(axes))),)) for axes in lattice.centres)
+    return Trend(bases, spread, has_amplitude=True)
 
 
 def prior_scales(lattice: Lattice, volume: float, counts: Host) -> Scales:
     """Every level has the same flat mean, and together they expect each type's count."""
-    areas = [np.prod(np.sqrt(2 * np.pi) * lattice.widths[0]), *(np.prod([y[1] - y[0] for y in axes]) for axes in lattice.centres[1:])]
-    height = np.maximum(counts, 1)[..., None] / volume / len(areas)
-    shapes = (2.0, *np.geomspace(*SHAPES, len(areas) - 1).tolist())
-    return Scales(lattice.locations, height * np.repeat(areas, lattice.sizes), _trend(lattice), shapes, (LEVEL_SHAPE,) * len(areas), lattice.sizes)
+    areas = [np.prod([y[1] - y[0] for y in axes]) for axes in lattice.centres]
+    mean = np.maximum(counts, 1)[..., None] / volume / len(areas) * np.repeat(areas, lattice.sizes)
+    _, shapes, level_shapes = zip(*LEVELS, strict=True)
+    return Scales(lattice.locations, mean, _trend(lattice), shapes, level_shapes, lattice.sizes)
 
 
 def share_to_nodes(points: Host, nodes: list[Host]) -> Host:

@@ -1,7 +1,9 @@
 """`fit_survival`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ from crmpp.fit.common import Layout, check_method, flat, read_settings
 from crmpp.frames.subjects import Subjects, is_interval, read_subjects
 from crmpp.infer.chains import NoUTurn, Run, Settings, run_chains
 from crmpp.infer.independent import BatchedMetropolis, sample_prior
-from crmpp.infer.laplace import MOST_DIMENSIONS
+from crmpp.infer.laplace import MOST_DIMENSIONS, Laplace
 from crmpp.infer.target import Target
 from crmpp.infer.workers import as_key, key_data
 from crmpp.levy import BetaProcess
@@ -23,7 +25,7 @@ from crmpp.likelihoods.neutral.continuous import HORIZON
 from crmpp.likelihoods.neutral.law import HazardPath
 from crmpp.models.neutral import NeutralInputs, neutral_model
 from crmpp.models.priors import SurvivalPrior, is_program, settle
-from crmpp.numerics.arrays import Host
+from crmpp.numerics.arrays import Host, replaced
 from crmpp.observations.checks import require_memory
 from crmpp.observations.deaths import MOST_EXACT_TIMES
 from crmpp.observations.survival import SurvivalData
@@ -32,6 +34,7 @@ from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.steps import StepBaseline, step_measures
 
 _BASELINE_STREAM = 4
+_SERIES_MARGIN = 6
 _EAGER_VALUES = 4e7  # a baseline with more values than this waits until it is asked for
 
 
@@ -82,36 +85,61 @@ class _Problem:
         weibull = fit_weibull(subjects.time, subjects.entry, events, subjects.weights, subjects.stratum)
         weibull = tuple(part[0] for part in weibull) if layout.num_groups == 1 else weibull
         self.inputs = NeutralInputs(data, layout.regression(), prior, weibull)
-        self.shared, self.draw_path = settings.workers.share(self.inputs), _choose_path(self.inputs, prior_only)
+        self.draw_path = _choose_path(self.inputs, prior_only)
         self.keys = key_data(settings.seed, _BASELINE_STREAM, settings.chains * settings.draws)
         fixed = len(data.deaths.blocks if data.atoms is None else data.atoms.count)
         self.path_size = fixed + layout.num_groups * (3 * self.draw_path.num_jumps + 200 * self.draw_path.remainder)
         by_quadrature = is_program(prior) or getattr(prior.levy, "near_gamma", 0) is None
         self.work = len(data) * (30 if by_quadrature else 1)
-        self.path_batch = settings.workers.batch_size(self.work + self.path_size, len(self.keys))
+        self.path_batch = settings.workers.batching(self.work + self.path_size, len(self.keys))
         self.is_eager = self.path_size * len(self.keys) <= _EAGER_VALUES
+
+    @cached_property
+    def shared(self) -> NeutralInputs:
+        return self.settings.workers.share(self.inputs)  # type: ignore[no-any-return]
 
     def _start(self) -> Host:
         regression = self.inputs.regression
         if is_program(self.inputs.prior):
-            return self.settings.workers.map(_starting_point, self.shared, self.keys[:1], self.settings.workers.count)[0]
+            return self.settings.workers.map(_starting_point, self.shared, self.keys[:1], self.settings.workers.whole(1))[0]
         return np.zeros(0 if regression.x is None else regression.causes * regression.x.shape[1])
 
+    def _use_series_only(self, flag: bool) -> None:
+        deaths = self.inputs.data.deaths
+        data = replaced(self.inputs.data, deaths=deaths._replace(tied=deaths.tied and replaced(deaths.tied, series_only=flag)))
+        self.shared = self.settings.workers.share(self.inputs._replace(data=data))
+
+    def _by_metropolis(self, start: Host, strict: bool, wanted: bool) -> tuple[Laplace, Run | None]:
+        if self.is_eager and wanted and not is_program(self.inputs.prior):
+            example = self.keys, {"beta": start.reshape(1, self.layout.causes, -1)}
+            self.settings.workers.prepare(self.draw_path, self.shared, example, self.path_batch)
+        metropolis = BatchedMetropolis(neutral_model, self.shared, self.settings, self.work)
+        frame = metropolis.approximate(start)
+        return frame, metropolis.run(frame, strict) if wanted else None
+
+    def _optimistically(self, start: Host) -> Run | None:
+        """Metropolis without compiling the quadrature for ties, if they leave so many at risk that it should not be needed."""
+        tied = self.inputs.data.deaths.tied
+        if tied is None or self.work > len(self.inputs.data) or (tied.times.survivors < _SERIES_MARGIN * (tied.times.count + 3))[tied.times.count > 0].any():
+            return None
+        self._use_series_only(True)
+        with suppress(FloatingPointError):
+            if run := self._by_metropolis(start, strict=True, wanted=True)[1]:
+                return run
+        self._use_series_only(False)
+        return None
+
     def sample(self, method: str) -> Run:
-        settings, has_frailty = self.settings, self.inputs.regression.cluster is not None
-        start = self._start()
+        settings, has_frailty, start, frame = self.settings, self.inputs.regression.cluster is not None, self._start(), None
         if not len(start) and not has_frailty:
             return Run({}, {}, {"method": "exact"})
         if self.draw_path.prior_only:
             return sample_prior(neutral_model, self.inputs, settings)
-        frame = None
         if len(start) <= MOST_DIMENSIONS and not has_frailty:
-            if self.is_eager and not is_program(self.inputs.prior):
-                example = self.keys, {"beta": start.reshape(1, self.layout.causes, -1)}
-                settings.workers.prepare(self.draw_path, self.shared, example, self.path_batch)
-            metropolis = BatchedMetropolis(neutral_model, self.shared, settings, self.work)
-            frame = metropolis.approximate(start)
-            if method == "auto" and (run := metropolis.run(frame)):
+            if method == "auto" and (run := self._optimistically(start)):
+                return run
+            frame, run = self._by_metropolis(start, strict=False, wanted=method == "auto")
+            if run:
                 return run
         sampler = NoUTurn(neutral_model, 400 if frame is None else 200, 0.9, is_program(self.inputs.prior) and not has_frailty)
         run = run_chains(sampler, (self.inputs, frame), settings, _parameters)

@@ -5,7 +5,7 @@ import keyword
 import re
 from typing import Any
 
-_FUNCTIONS = {"C", "I", "bs", "cc", "center", "cr", "cs", "exp", "exp2", "log", "log10", "log2", "poly", "scale", "standardize"}
+_FUNCTIONS = {"C", "I", "Q", "bs", "cc", "center", "cr", "cs", "exp", "exp2", "log", "log10", "log2", "poly", "scale", "standardize"}
 _FUNCTIONS |= {f"np.{name}" for name in "abs clip exp log log10 log1p log2 maximum minimum sqrt square where".split()}
 _FUNCTIONS |= {f"contr.{name}" for name in ("diff", "helmert", "poly", "sum", "treatment")} | {"Treatment", "Sum"}
 _SYNTAX = (ast.Expression, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Constant, ast.List, ast.Tuple, ast.Name, ast.keyword,
@@ -13,7 +13,7 @@ _SYNTAX = (ast.Expression, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Constant, as
 
 
 def quote_columns(formula: str, names: list[str]) -> tuple[str, list[str]]:
-    """The formula with backticks around names such as `lambda` and `ph.ecog`, and the columns that it uses."""
+    """The formula with quotes around names such as `lambda` and `ph.ecog`, and the columns that it uses."""
     used: dict[str, None] = {}
 
     def quote(match: re.Match[str]) -> str:
@@ -21,7 +21,9 @@ def quote_columns(formula: str, names: list[str]) -> tuple[str, list[str]]:
         name = text.strip("`")
         if name in names:
             used[name] = None
-        return f"`{name}`" if name in names and (keyword.iskeyword(name) or not name.isidentifier()) else text
+        if name in names and keyword.iskeyword(name) and re.search(r"(\w\(|\{)([^(){}]|\([^()]*\))*$", formula[: match.start()]):
+            return f"Q('{name}')"  # inside a call, backticks do not make a keyword usable
+        return f"`{name}`" if name in names and not name.isidentifier() else text
 
     tokens = r"""`[^`]*`|"[^"]*"|'[^']*'|(?<![\w.])[^\W\d][\w.]*+(?!\s*(?:\(|=[^=]))"""
     return re.sub(tokens, quote, formula), list(used)

@@ -21,6 +21,7 @@ from crmpp.infer.workers import Workers, as_key, key_data, progress_bar
 from crmpp.numerics.arrays import Host
 
 MOST_THINNING = 8
+_MOST_HALVINGS = 2
 _BUFFER = 100
 _SECONDS_PER_CALL = 0.3
 _CHAIN_STREAM = 1
@@ -129,10 +130,10 @@ class Gibbs(Sampler):
         return self.warmup
 
     def start(self, key: Array, inputs: Any) -> Any:
-        return Scheme(Target(self.model, (inputs,)), self.sizes, self.warmup).start(key)
+        return Scheme(Target(self.model, (inputs,)), self.batchings, self.warmup).start(key)
 
     def step(self, key: Array, state: Any, inputs: Any) -> tuple[Any, Record]:
-        scheme = Scheme(Target(self.model, (inputs,)), self.sizes, self.warmup)
+        scheme = Scheme(Target(self.model, (inputs,)), self.batchings, self.warmup)
         state = scheme.step(key, state)
         return state, {"sites": scheme.sites(state.z), "stats": {"diverging": state.diverging, "overflow": state.overflow}}
 
@@ -168,8 +169,14 @@ class _Chains:
         self.sampler, self.workers, self.inputs = sampler, settings.workers, settings.workers.share(inputs)
         self.keys, self.done, self.pace = key_data(settings.seed, _CHAIN_STREAM, settings.chains), 0, 2
         self.divergences = 0
-        self.size = 1 if self.workers.on_cpu and self.workers.mesh is None else self.workers.whole(settings.chains)
-        self.states = self.workers.map(_Start(sampler), self.inputs, self.keys, self.size)
+        self.batching = self.workers.whole(1 if self.workers.on_cpu and self.workers.mesh is None else settings.chains)
+        self.states = self.workers.map(_Start(sampler), self.inputs, self.keys, self.batching)
+
+    def halve_steps(self) -> None:
+        def halved(path: Any, leaf: Host) -> Host:
+            return leaf / 2 if getattr(path[-1], "name", "") == "step_size" else leaf
+
+        self.states, self.divergences = jax.tree.map_with_path(halved, self.states), 0
 
     def run(self, iterations: int, keep_every: int, description: str) -> list[Record]:
         """Advance in calls short enough for Ctrl-C. The draws do not depend on where the calls are cut."""
@@ -178,7 +185,7 @@ class _Chains:
             while self.done < end:
                 count, began = min(self.pace, end - self.done), time.perf_counter()
                 shared = self.inputs, self.workers.share(np.array([self.done, count], np.int32))
-                self.states, records = self.workers.map(_Advance(self.sampler), shared, (self.keys, self.states), self.size)
+                self.states, records = self.workers.map(_Advance(self.sampler), shared, (self.keys, self.states), self.batching)
                 if keep_every:
                     self.divergences += int(records["stats"]["diverging"][:, :count].sum())
                     wanted = np.flatnonzero((end - 1 - self.done - np.arange(count)) % keep_every == 0)
@@ -191,19 +198,23 @@ class _Chains:
 
 
 def run_chains(sampler: Sampler, inputs: Any, settings: Settings, watch: Callable[[dict[str, Host]], Host]) -> Run:
-    """Warm up and sample.
+    """Warm up and sample, and then mend what can be mended, within bounds.
 
-    While the columns that `watch` makes of the sites have not converged, the chains run for as long again and keep
-    every other draw.
+    Divergences make the chains sample afresh with half the step size. While the columns that `watch` makes of the
+    sites have not converged, the chains run for as long again and keep every other draw.
     """
     chains = _Chains(sampler, inputs, settings)
     chains.run(sampler.num_warmup, 0, "warming up")
-    parts, thinning = chains.run(settings.draws, 1, "sampling"), 1
+    parts, thinning, halvings = chains.run(settings.draws, 1, "sampling"), 1, 0
     while True:
+        if chains.divergences and halvings < _MOST_HALVINGS:
+            chains.halve_steps()
+            parts, halvings = chains.run(settings.draws * thinning, thinning, "sampling with smaller steps"), halvings + 1
+            continue
         record = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *parts)
         if thinning == MOST_THINNING or has_converged(watch(record["sites"])):
-            return Run(record["sites"], record["stats"], {"thinning": thinning, "divergences": chains.divergences})
-        kept = settings.draws // 2
-        parts = [jax.tree.map(lambda leaf, kept=kept: leaf[:, settings.draws - 2 * kept + 1 :: 2], record)]
+            notes = {"thinning": thinning, "step_halvings": halvings, "divergences": chains.divergences}
+            return Run(record["sites"], record["stats"], notes)
+        parts = [jax.tree.map(lambda leaf: leaf[:, settings.draws % 2 + 1 :: 2], record)]
         thinning *= 2
-        parts += chains.run((settings.draws - kept) * thinning, thinning, "sampling further")
+        parts += chains.run((settings.draws + 1) // 2 * thinning, thinning, "sampling further")

@@ -48,21 +48,25 @@ class BatchedMetropolis:
     def __init__(self, model: Model, inputs: Any, settings: Settings, values_each: float) -> None:
         self.model, self.inputs, self.settings = model, inputs, settings
         self.total = settings.chains * (settings.draws + _BURN_IN)
-        self.size = settings.workers.batch_size(values_each, self.total)
+        self.batching = settings.workers.batching(values_each, self.total)
 
     def _evaluate(self, points: Host, description: str = "") -> Any:
-        return self.settings.workers.map(_Evaluate(self.model), self.inputs, points, self.size, description)
+        return self.settings.workers.map(_Evaluate(self.model), self.inputs, points, self.batching, description)
 
     def approximate(self, start: Host) -> Laplace:
+        workers, whole = self.settings.workers, self.settings.workers.whole(self.total)
+        workers.prepare(_propose, workers.share(Laplace(start, np.eye(len(start)))), key_data(0, 0, 1), whole)
         return fit_laplace(lambda points: self._evaluate(points)[0], start, 1.0)
 
-    def run(self, frame: Laplace) -> Run | None:
-        """The draws, or None if the proposal fits the posterior too poorly."""
+    def run(self, frame: Laplace, strict: bool) -> Run | None:
+        """The draws, or None if the proposal fits too poorly. If `strict`, a density of 0 is an error."""
         (chains, _, seed, workers), total = self.settings, self.total
         keys = key_data(seed, _PROPOSAL_STREAM, total)
         points, log_proposal, log_uniform = workers.map(_propose, workers.share(frame), keys, workers.whole(total))
         log_density, sites = self._evaluate(points, "sampling")
         log_weights = log_density - log_proposal
+        if strict and not np.isfinite(log_density).all():
+            raise FloatingPointError("Some proposals could not be evaluated.")
         if not weights_are_good(log_weights):
             return None
         by_chain = log_weights.reshape(chains, -1), log_uniform.reshape(chains, -1)
@@ -77,5 +81,5 @@ class BatchedMetropolis:
 def sample_prior(model: Model, inputs: Any, settings: Settings) -> Run:
     chains, draws, seed, workers = settings
     keys = key_data(seed, _PRIOR_STREAM, chains * draws)
-    sites = workers.map(_FromPrior(model), workers.share(inputs), keys, workers.batch_size(1000, len(keys)))
+    sites = workers.map(_FromPrior(model), workers.share(inputs), keys, workers.batching(1000, len(keys)))
     return Run(jax.tree.map(lambda leaf: leaf.reshape(chains, draws, *leaf.shape[1:]), sites), {}, {"method": "exact", "prior_only": True})

@@ -1,11 +1,12 @@
 """Running one JAX function over many inputs, in float64, on every core or device, in short interruptible batches."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from tqdm.auto import tqdm
 from crmpp.numerics.arrays import Host
 
 _GENERATOR = "philox4x32"  # it compiles three times faster than JAX's default
+_LEAST_CALL = 32  # inputs; a call's fresh memory costs as much as a few large ones
 TRACING = threading.RLock()  # all threads share one stack of NumPyro handlers, so only one may run a model at a time
 
 
@@ -34,17 +36,19 @@ def cores() -> int:
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
+def _pool(name: str, process: int) -> ThreadPoolExecutor:
     """Keyed by process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(cores(), "crmpp")
+    return ThreadPoolExecutor(cores(), f"crmpp-{name}")
 
 
-def in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+def in_background(function: Callable[..., Any], *arguments: Any, pool: str = "run") -> Future[Any]:
+    device = jax.config.jax_default_device  # settings like this one belong to a thread
+
     def run() -> Any:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.default_device(device):
             return function(*arguments)
 
-    return _pool(os.getpid()).submit(run)
+    return _pool(pool, os.getpid()).submit(run)
 
 
 def gather(futures: Sequence[Future[Any]], each: Callable[[int, Any], Any]) -> None:
@@ -62,18 +66,31 @@ def progress_bar(show: bool, total: int, description: str) -> tqdm:
     return tqdm(total=total, desc=description, disable=not show, delay=2, leave=False, unit="draw")
 
 
-@partial(jax.jit, static_argnames=("function", "mesh"))
-def _mapped(function: Callable[..., Any], mesh: Mesh | None, shared: Any, batch: Any) -> Any:
-    def local(shared: Any, batch: Any) -> Any:
-        with TRACING:
+class Batching(NamedTuple):
+    """A call takes `rounds` batches of `size` inputs, one after another, so that they share their working memory."""
+
+    size: int
+    rounds: int = 1
+
+
+@partial(jax.jit, static_argnames=("function", "mesh", "rounds"))
+def _mapped(function: Callable[..., Any], mesh: Mesh | None, rounds: int, shared: Any, inputs: Any) -> Any:
+    def local(shared: Any, inputs: Any) -> Any:
+        def run(batch: Any) -> Any:
             if len(jax.tree.leaves(batch)[0]) > 1:
                 return jax.vmap(function, (None, 0))(shared, batch)
             return jax.tree.map(lambda leaf: leaf[None], function(shared, jax.tree.map(lambda leaf: leaf[0], batch)))
 
+        with TRACING:
+            if rounds == 1:
+                return run(inputs)
+            results = jax.lax.map(run, jax.tree.map(lambda leaf: leaf.reshape(rounds, len(leaf) // rounds, *leaf.shape[1:]), inputs))
+            return jax.tree.map(lambda leaf: leaf.reshape(rounds * leaf.shape[1], *leaf.shape[2:]), results)
+
     if mesh is None:
-        return local(shared, batch)
+        return local(shared, inputs)
     split = PartitionSpec("draws")
-    return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)(shared, batch)
+    return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)(shared, inputs)
 
 
 class Workers:
@@ -84,7 +101,8 @@ class Workers:
             raise ValueError(f"devices must be a list of JAX devices, such as jax.devices(), but got {devices!r}.")
         self.mesh = None if devices is None else Mesh(np.array(devices), ("draws",))
         self.count, self.progress = 1 if devices is None else len(devices), progress
-        self.on_cpu = (jax.devices()[0] if devices is None else devices[0]).platform == "cpu"
+        device = (jax.config.jax_default_device or jax.devices()[0]) if devices is None else devices[0]
+        self.on_cpu = getattr(device, "platform", device) == "cpu"
         self._preparing: dict[Callable[..., Any], Future[Any]] = {}
 
     def _place(self, tree: Any, *axes: str) -> Any:
@@ -104,31 +122,31 @@ class Workers:
             # Fresh arrays, because JAX remembers the precision at which it first saw each one.
             return self._place(jax.tree.map(np.array, tree))
 
-    def batch_size(self, values_each: float, total: int) -> int:
-        """How many inputs a call should take, when each needs so many intermediate values."""
-        budget, most = (2**18, 128) if self.on_cpu else (2**27, 2048)
-        size = 2 ** int(np.log2(np.clip(budget / values_each, 1, most)))
-        return min(size * self.count, self.whole(total))
+    def batching(self, values_each: float, total: int) -> Batching:
+        """For inputs that each need so many intermediate values. A CPU's batches stay near the size of its cache."""
+        budget, most = (2**19, 128) if self.on_cpu else (2**26, 1024)
+        size = min(self.count * 2 ** int(np.log2(np.clip(budget / values_each, 1, most))), self.whole(total).size)
+        return Batching(size, max(1, _LEAST_CALL * self.count // size) if self.on_cpu and size < total else 1)
 
-    def whole(self, total: int) -> int:
-        """The batch size that takes `total` inputs in one call."""
-        return -(-total // self.count) * self.count
+    def whole(self, total: int) -> Batching:
+        """All the inputs in one call."""
+        return Batching(-(-total // self.count) * self.count)
 
-    def _run(self, function: Callable[..., Any], shared: Any, batch: Any) -> Any:
+    def _run(self, function: Callable[..., Any], rounds: int, shared: Any, batch: Any) -> Any:
         if self.mesh is None:
-            return jax.tree.map(np.asarray, _mapped(function, None, shared, batch))
-        result = _mapped(function, self.mesh, shared, self._place(batch, "draws"))
+            return jax.tree.map(np.asarray, _mapped(function, None, rounds, shared, batch))
+        result = _mapped(function, self.mesh, rounds, shared, self._place(batch, "draws"))
         return jax.tree.map(np.asarray, multihost_utils.process_allgather(result, tiled=True))
 
-    def prepare(self, function: Callable[..., Any], shared: Any, example: Any, size: int) -> None:
+    def prepare(self, function: Callable[..., Any], shared: Any, example: Any, batching: Batching) -> None:
         """Start compiling, on a spare core, what `map` will soon need."""
         if self.mesh is None:
-            batch = jax.tree.map(lambda leaf: np.repeat(leaf[:1], size, 0), example)
-            self._preparing[function] = in_background(lambda: _mapped.lower(function, None, shared, batch).compile())
+            batch = jax.tree.map(lambda leaf: np.repeat(leaf[:1], math.prod(batching), 0), example)
+            self._preparing[function] = in_background(lambda: _mapped.lower(function, None, batching.rounds, shared, batch).compile(), pool="compile")
 
-    def map(self, function: Callable[..., Any], shared: Any, inputs: Any, size: int, description: str = "") -> Any:
-        """`function(shared, input)` for each input along the first axis, `size` at a time. Results are NumPy arrays."""
-        total = len(jax.tree.leaves(inputs)[0])
+    def map(self, function: Callable[..., Any], shared: Any, inputs: Any, batching: Batching, description: str = "") -> Any:
+        """`function(shared, input)` for each input along the first axis. Results are NumPy arrays."""
+        total, size = len(jax.tree.leaves(inputs)[0]), math.prod(batching)
         if function in self._preparing:
             self._preparing.pop(function).result()
         outputs: list[Host] = []
@@ -136,7 +154,7 @@ class Workers:
 
         def run(start: int) -> None:
             index = np.minimum(np.arange(start, start + size), total - 1)
-            leaves, tree = jax.tree.flatten(self._run(function, shared, jax.tree.map(lambda leaf: leaf[index], inputs)))
+            leaves, tree = jax.tree.flatten(self._run(function, batching.rounds, shared, jax.tree.map(lambda leaf: leaf[index], inputs)))
             with lock:
                 if not structure:
                     outputs.extend(np.empty((total, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)

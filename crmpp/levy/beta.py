@@ -30,6 +30,28 @@ _LEFT_KNOTS = np.array([-37.0, -27, -18, -11, -6, -3, -1.25])
 _MOST_EXTRA_JUMPS = 200
 
 
+def _fatal_by_inversion(uniforms: Array, b: Array, w: Array) -> Array:
+    """Expanding 1 / (1 - e^-z) makes z = Exponential(b + k) + Exponential(b + k + w), for a random k = 0, 1, ...
+
+    P(K ≥ k) is ∝ digamma(b + k + w) - digamma(b + k), whose logarithmic bounds leave only two candidates for k.
+    """
+    level = uniforms[0] * special.digamma_difference(b, w)
+    k = jnp.maximum(jnp.floor(w / jnp.expm1(level) + 0.5 - b), 0.0)
+    rate = b + jnp.where((k == 0) | (special.digamma_difference(b + k, w) >= level), k, k - 1)
+    return -jnp.log(uniforms[1]) / rate - jnp.log(uniforms[2]) / (rate + w)
+
+
+def _attempt_fatal(uniforms: Array, b: Array, w: Array, discount: Array) -> tuple[Array, Array]:
+    """One proposal from the envelope (1 - e^-z)^(-1-σ) ≤ 2^σ (z^(-1-σ) + 1)."""
+    log_value, failed = attempt_log_gamma(uniforms[4:], 1 - discount)
+    power_mass = jnp.exp(gammaln(1 - discount)) * b**discount * special.decay_integral(-discount, jnp.log1p(w / b))
+    from_power = uniforms[0] * (power_mass + w / (b * (b + w))) < power_mass
+    flat = -jnp.log(uniforms[3]) / b - jnp.log(uniforms[1]) / (b + w)
+    z = jnp.where(from_power, jnp.exp(log_value) / mixed_rate(uniforms[1], discount, b, w), flat)
+    envelope = 2**discount * (special.exprel(-z) ** (1 + discount) + (-jnp.expm1(-z)) ** (1 + discount))
+    return z, failed | (uniforms[2] * envelope > 1)
+
+
 class BetaFamily(Levy):
     on_unit_interval = True
     discount: Numeric
@@ -104,25 +126,9 @@ class BetaFamily(Levy):
         return jnp.where(jnp.isnan(real(self.mass)), jnp.nan, draws)
 
     def sample_fatal_increment(self, key: Array, risk: Array) -> Array:
-        """By rejection, from the envelope (1 - e^-z)^(-1-σ) ≤ 2^σ (z^(-1-σ) + 1)."""
-        plain = is_static_zero(self.discount)
-
-        def attempt(uniforms: Array, b: Array, w: Array, discount: Array) -> tuple[Array, Array]:
-            sigma = 0.0 if plain else discount
-            first = -jnp.log(uniforms[3])
-            if plain:
-                gamma, failed, power_mass = first, False, jnp.log1p(w / b)
-            else:
-                log_value, failed = attempt_log_gamma(uniforms[4:], 1 - discount)
-                gamma = jnp.exp(log_value)
-                power_mass = jnp.exp(gammaln(1 - sigma)) * b**sigma * special.decay_integral(-sigma, jnp.log1p(w / b))
-            from_power = uniforms[0] * (power_mass + w / (b * (b + w))) < power_mass
-            flat = first / b - jnp.log(uniforms[1]) / (b + w)
-            z = jnp.where(from_power, gamma / mixed_rate(uniforms[1], sigma, b, w), flat)
-            envelope = 2**sigma * (special.exprel(-z) ** (1 + sigma) + (-jnp.expm1(-z)) ** (1 + sigma))
-            return z, failed | (uniforms[2] * envelope > 1)
-
-        return rejection_sample(key, attempt, 4 if plain else 6, (self._decay, risk, real(self.discount)), risk.shape)
+        if is_static_zero(self.discount):
+            return _fatal_by_inversion(open_uniform(key, (3, *risk.shape)), self._decay, risk)
+        return rejection_sample(key, _attempt_fatal, 6, (self._decay, risk, real(self.discount)), risk.shape)
 
     def sample_log_total(self, key: Array, shape: Shape) -> Array:
         """The increments are those of a generalized gamma process of rate b, plus finitely many more."""

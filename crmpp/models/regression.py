@@ -8,7 +8,9 @@ from jax import Array
 from crmpp.kernels.base import matmul
 from crmpp.measures.reparam import SoftGamma
 from crmpp.models.priors import MixturePrior, SurvivalPrior
-from crmpp.numerics.arrays import Host, Numeric, pytree, static
+from crmpp.numerics.arrays import Host, Numeric, pytree, real, static
+
+_FEW_TERMS = 6
 
 
 @pytree
@@ -27,7 +29,10 @@ class Regression:
     def linear_predictor(self, beta: Array) -> Array:
         """Shaped (cause, row)."""
         assert self.x is not None
-        return (beta[:, :, None] / self.stretch * self.x).sum(1) if self.x.shape[1] <= 8 else matmul(beta[:, None] / self.stretch, self.x)[:, 0]
+        scaled = beta / self.stretch
+        if self.x.shape[1] <= _FEW_TERMS:  # written out, the sum fuses with what follows
+            return real(sum(scaled[:, term, None] * self.x[:, term] for term in range(self.x.shape[1])))
+        return matmul(scaled, self.x[0]) if len(self.x) == 1 else matmul(scaled[:, None], self.x)[:, 0]
 
     def coefficient_prior(self, scale: Numeric) -> dist.Distribution:
         assert self.x is not None

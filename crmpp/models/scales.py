@@ -1,4 +1,4 @@
-"""The default smooth prior: a gamma process on location and bandwidth, with a random share for each bandwidth."""
+"""The default smooth prior: a gamma process on location and bandwidth, whose rate varies at random with both."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from crmpp.kernels.base import matmul
+from crmpp.kernels.tabulated import Separable
 from crmpp.levy import GammaProcess
 from crmpp.measures.cells import Cells
 from crmpp.measures.measure import Measure
@@ -16,37 +16,43 @@ from crmpp.numerics.arrays import Host, Shape, pytree, static
 
 
 @pytree
-class Scales:
-    """Cell k has weight mean[k] · share · Gamma(shape, shape), with a share ~ Gamma(level_shape, level_shape) by level.
+class Trend:
+    """A Gaussian field on the cells: `bases` turn independent terms, of s.d. `spread`, into its values, part by part.
 
-    Cells come level by level, `sizes` to each. `mean` has a row for each group, if there are several.
+    With `has_amplitude` the whole field is multiplied by a standard normal, so that it can vanish.
+    """
+
+    bases: tuple[Separable, ...]
+    spread: Host
+    has_amplitude: bool = static()
+
+    def sample(self, groups: Shape) -> Array:
+        shape = (*groups, len(self.spread) + self.has_amplitude)
+        terms = numpyro.sample("trend_base", dist.Normal().expand(shape).to_event(len(shape)))
+        terms = terms[..., 1:] * terms[..., :1] if self.has_amplitude else terms
+        return jnp.concatenate([basis.mix(terms * self.spread) for basis in self.bases], -1)
+
+
+@pytree
+class Scales:
+    """Cell k weighs mean[k] · exp(trend) · share · Gamma(shape, shape), with a share ~ Gamma(a, a) for its level.
+
+    Cells come level by level, `sizes` to each, and a is `level_shape`. `mean` has a row for each group, if there are
+    several.
     """
 
     locations: Host
     mean: Host
-    trend: Host | None
+    trend: Trend
     shape: tuple[float, ...] = static()
     level_shape: tuple[float, ...] = static()
     sizes: tuple[int, ...] = static()
 
-    @property
-    def groups(self) -> Shape:
-        return self.mean.shape[:-1]
-
-    def by_cell(self, by_level: Array) -> Array:
-        parts = [jnp.broadcast_to(by_level[..., level, None], (*by_level.shape[:-1], size)) for level, size in enumerate(self.sizes)]
-        return jnp.concatenate(parts, -1)
-
-    def _sample_trend(self, basis: Host) -> Array:
-        """The first two terms are slopes and the others bends. Each kind has a random amplitude, which may vanish."""
-        terms = numpyro.sample("trend_base", dist.Normal().expand((*self.groups, len(basis) + 2)).to_event(len(self.groups) + 1))
-        return matmul(terms[..., 2:] * jnp.where(np.arange(len(basis)) < 2, terms[..., :1], terms[..., 1:2]), basis)
-
     def sample(self) -> Measure:
-        shape, level_shape = np.array(self.shape), np.array(self.level_shape)
+        groups, shape, level_shape = self.mean.shape[:-1], np.array(self.shape), np.array(self.level_shape)
         soft = SoftGamma(level_shape)
-        levels = numpyro.sample("level_base", soft.expand((*self.groups, len(self.sizes))).to_event(len(self.groups) + 1))
-        share = jnp.exp(jnp.maximum(soft.log_value(levels), -100.0)) / level_shape
-        mean = self.mean if self.trend is None else self.mean * jnp.exp(self._sample_trend(self.trend))
-        levy = GammaProcess(shape.repeat(self.sizes), self.by_cell(shape / share) / mean)
+        levels = numpyro.sample("level_base", soft.expand((*groups, len(self.sizes))).to_event(len(groups) + 1))
+        rates = shape * level_shape * jnp.exp(-jnp.maximum(soft.log_value(levels), -100.0))
+        by_cell = [jnp.broadcast_to(rates[..., level, None], (*groups, size)) for level, size in enumerate(self.sizes)]
+        levy = GammaProcess(shape.repeat(self.sizes), jnp.concatenate(by_cell, -1) * jnp.exp(-self.trend.sample(groups)) / self.mean)
         return sample_measure("mu", lambda _: levy, Cells(self.locations, 0.0, np.ones(sum(self.sizes))))

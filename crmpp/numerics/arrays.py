@@ -18,7 +18,8 @@ Class = TypeVar("Class", bound=type)
 
 def real(value: Any) -> Array:
     """`value` in JAX's current floating-point type."""
-    return jnp.asarray(value, dtype=jnp.result_type(float))
+    # A copy, because JAX remembers the precision at which it first saw a NumPy array, and fits switch precision.
+    return jnp.asarray(np.array(value) if isinstance(value, np.ndarray) else value, dtype=jnp.result_type(float))
 
 
 def epsilon() -> float:

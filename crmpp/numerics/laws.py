@@ -51,7 +51,7 @@ def cumulative_hazard(law: dist.Distribution, times: Numeric) -> Array:
     if isinstance(law, dist.Exponential):
         return law.rate * times
     if isinstance(law, dist.Weibull):
-        return jnp.where(times > 0, (positive / law.scale) ** law.concentration, 0.0)
+        return jnp.where(times > 0, jnp.exp(law.concentration * jnp.log(positive / law.scale)), 0.0)
     if isinstance(law, dist.LogNormal):
         return jnp.where(times > 0, -log_ndtr((law.loc - jnp.log(positive)) / law.scale), 0.0)
     end = getattr(law.support, "upper_bound", np.inf)
@@ -63,6 +63,8 @@ def cumulative_hazard(law: dist.Distribution, times: Numeric) -> Array:
 
 def log_hazard(law: dist.Distribution, times: Numeric) -> Array:
     law, times = quietly(law), real(times)
+    if isinstance(law, dist.Weibull):
+        return jnp.log(law.concentration / law.scale) + (law.concentration - 1) * jnp.log(times / law.scale)
     return jnp.where(law.support(times), law.log_prob(times) + cumulative_hazard(law, times), -jnp.inf)
 
 
@@ -71,7 +73,7 @@ def inverse_cumulative_hazard(law: dist.Distribution, levels: Array) -> Array:
     if isinstance(law, dist.Exponential):
         return levels / law.rate
     if isinstance(law, dist.Weibull):
-        return law.scale * levels ** (1 / law.concentration)
+        return law.scale * jnp.exp(jnp.log(levels) / law.concentration)
     shape = jnp.broadcast_shapes(levels.shape, law.batch_shape)
     return jnp.exp(bisect(lambda u: ~(cumulative_hazard(law, jnp.exp(u)) < levels), -60.0, 60.0, shape, 42))
 

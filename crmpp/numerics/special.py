@@ -11,8 +11,8 @@ from jax.scipy.special import gammaln
 from crmpp.numerics.arrays import Numeric, epsilon, real
 
 _NEGLIGIBLE = -40.0  # e^-40 is below the rounding error of 1
-_SHIFT = 6  # recurrence steps before an asymptotic series is used
-_DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760)  # B_2k / 2k
+_SHIFT = 4  # recurrence steps before an asymptotic series is used
+_DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)  # B_2k / 2k
 
 
 def polynomial(coefficients: tuple[float, ...] | list[Numeric], x: Array) -> Array:
@@ -107,7 +107,7 @@ def _large_digamma_difference(a: Array, w: Array) -> Array:
 def digamma_difference(a: Numeric, w: Numeric) -> Array:
     """digamma(a + w) - digamma(a), to full relative precision however small w is."""
     a, w = real(a), real(w)
-    return sum(w / (a + k + w) / (a + k) for k in range(_SHIFT)) + _large_digamma_difference(a + _SHIFT, w)
+    return sum(w / ((a + k + w) * (a + k)) for k in range(_SHIFT)) + _large_digamma_difference(a + _SHIFT, w)
 
 
 def mean_digamma_difference(a: Numeric, w: Numeric, span: Numeric) -> Array:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crmpp.numerics.arrays import Host, bucket, padded
+from crmpp.numerics.arrays import Host, bucket, padded, pytree, static
 from crmpp.observations.risk_sets import SMALL_DATA, DeadRows, starts_of_runs
 
 MOST_EXACT_TIMES = 2048
@@ -31,13 +31,18 @@ class LoneDeaths(NamedTuple):
     row: Host
 
 
-class TiedDeaths(NamedTuple):
-    """Chunks along the first axis, starting with the times whose deaths use up most of their risk set."""
+@pytree
+class TiedDeaths:
+    """Chunks along the first axis, starting with the times whose deaths use up most of their risk set.
+
+    With `series_only`, a time that needs quadrature gives NaN instead, which halves the time to compile.
+    """
 
     times: EventTimes
     row: Host
     weight: Host
     slot: Host
+    series_only: bool = static(default=False)
 
 
 class Deaths(NamedTuple):

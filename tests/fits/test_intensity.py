@@ -126,7 +126,7 @@ def test_bad_input_is_explained():
         ([0.5, 1.5], (0, 1), {}, "outside the window in row 1"),
         ([0.5, np.nan], (0, 1), {}, "missing in row 1"),
         ([0.5], (1, 0), {}, "low < high"),
-        ([[0.5, 0.5]], (0, 1), {}, "window has 1 axes"),
+        (np.array([[0.5, 0.5]]), (0, 1), {}, "window has 1 axes"),
         ([[0.5, 0.5]], shapely.Polygon([(0, 0), (1, 1), (1, 0), (0, 1)]), {}, "Self-intersection"),
         (["0,5"], (0, 1), {}, "not a plain number"),
         ([0.5], (0, 1), {"exposure": 0}, "exposure must be"),

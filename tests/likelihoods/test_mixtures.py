@@ -62,7 +62,8 @@ def test_every_kind_of_censoring():
 
 def test_censoring_far_in_the_tail(precision):
     def log_prob(log_risk):
-        return MixtureHazard(kernels.DykstraLaud(), MU, event=False, log_risk=log_risk).log_prob(400.8)
+        mu = crmpp.Measure(np.array([0.0, 1.0]), np.log([0.5, 2.0]))
+        return MixtureHazard(kernels.DykstraLaud(), mu, event=False, log_risk=log_risk).log_prob(400.8)
 
     np.testing.assert_allclose(jax.value_and_grad(log_prob)(0.0), [-1000, -1000], rtol=1e-6)
 

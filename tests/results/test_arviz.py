@@ -1,5 +1,7 @@
 """These run on both lines of ArviZ."""
 
+import copy
+
 import arviz as az
 import jax
 import matplotlib.pyplot as plt
@@ -89,7 +91,7 @@ PROGRAMS = {"spntr": (spntr, (X, crmpp.SurvivalData(TIME, EVENT))), "hazard": (h
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_hand_written_programs_under_default_nuts(name, precision, cox):
-    model, arguments = PROGRAMS[name]
+    model, arguments = copy.deepcopy(PROGRAMS[name])  # JAX remembers the precision at which it saw an array
     mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=2000, progress_bar=False)
     mcmc.run(jax.random.key(0), *arguments)
     assert az.from_numpyro(mcmc).posterior["beta"].shape == (1, 2000, 6)

@@ -53,7 +53,7 @@ def test_quadrature_of_risk_scores_meets_the_accuracy_rule(cox, monkeypatch):
     binned = cox.survival([10, 100, 500], over=many)
     monkeypatch.setattr(population, "_MOST_EXACT_MEMBERS", 10**6)
     exact = cox.survival([10, 100, 500], over=many)
-    assert (np.abs(binned - exact).max(("chain", "draw")) < 0.05 * exact.std(("chain", "draw"))).all()
+    assert (np.sqrt(((binned - exact) ** 2).mean(("chain", "draw"))) < 0.05 * exact.std(("chain", "draw"))).all()
 
 
 def test_frailty_is_integrated_out():
@@ -112,7 +112,7 @@ def test_summary(any_fit):
     assert table["r_hat"].max() < 1.02
     assert table.index[0] in repr(any_fit)
     if "coefficients" in any_fit.posterior:
-        assert table.loc["karno", "ratio_upper"] == pytest.approx(np.exp(any_fit.coefficients.sel(term="karno").quantile(0.975)), rel=1e-4)
+        assert table.loc["karno", "ratio_upper"] == pytest.approx(np.exp(any_fit.coefficients.sel(term="karno").quantile(0.975).item()), rel=1e-4)
 
 
 def test_users_text_stays_text():

@@ -49,7 +49,7 @@ class HazardPrior:
         at_origin = self.cumulative(origin, jnp.arange(self.num_strata))[stratum]
         mass = cumulative - jnp.where(sets.knot_is_lowest, at_origin, jnp.roll(cumulative, -1))
         if isinstance(self.levy, Levy):
-            return (mass * self.local(time, stratum).laplace_exponent(risk)).sum()
+            return jnp.dot(self.local(time, stratum).laplace_exponent(risk), mass, precision="highest")
         low = jnp.where(sets.knot_is_lowest, origin[stratum], jnp.roll(time, -1))
         # Nodes crowd towards the lower end, where a Weibull hazard can be singular.
         shares = leading((_NODES + 1) / 2, 1)

@@ -78,17 +78,17 @@ def _panels(prior: HazardPrior, chunk: TiedDeaths, survivors: Array, log_risk: A
     return Panels(log_function, knots_around_peak(log_function, jnp.log((count + 1) / (survivors + dying / 2 + 1))))
 
 
-def _mend(
-    series: Array, accurate: Array, exact: Callable[..., Array], *chunks: TiedDeaths | Array
-) -> Array:
+def _mend(series: Array, accurate: Array, exact: Callable[..., Array], ties: TiedDeaths, *inputs: Array) -> Array:
     """Replace each chunk of `series` that is not accurate by `exact` of that chunk."""
+    if ties.series_only:
+        return jnp.where(accurate, series, jnp.nan)
     needed = ~accurate.all(1)
 
     def one(arguments: tuple[Array, ...]) -> Array:
         values, flag, *rest = arguments
         return lax.cond(anywhere(flag), lambda: jax.checkpoint(exact)(*rest), lambda: values)
 
-    return lax.cond(anywhere(needed), lambda: lax.map(one, (series, needed, *chunks)), lambda: series)
+    return lax.cond(anywhere(needed), lambda: lax.map(one, (series, needed, ties, *inputs)), lambda: series)
 
 
 def _inputs(prior: HazardPrior, ties: TiedDeaths, at_risk: Array, log_risk: Array) -> tuple[_Series, Array, Array]:
@@ -115,8 +115,8 @@ def sample_tied(key: Array, prior: HazardPrior, ties: TiedDeaths, at_risk: Array
     # This map carries the gamma quantiles to those of the density times exp(curvature z²), to first order.
     z *= 1 + series.curvature * (z + (series.shape + 1) / series.rate) / series.rate
 
-    def invert(level: Array, *chunk: Array) -> Array:
-        panels = _panels(prior, *chunk)
+    def invert(chunk: TiedDeaths, survivors: Array, log_risk: Array, level: Array) -> Array:
+        panels = _panels(prior, chunk, survivors, log_risk)
         return jnp.exp(panels.solve_above(panels.log_total + jnp.log(level)))
 
-    return _mend(z, series.accurate, invert, open_uniform(level_key, z.shape), ties, *inputs)
+    return _mend(z, series.accurate, invert, ties, *inputs, open_uniform(level_key, z.shape))
