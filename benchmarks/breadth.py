@@ -23,7 +23,9 @@ from crmpp.distributions import MixtureHazard, NeutralToTheRight
 
 def fitting(function, frame, **options):
     covariates = [name for name in frame if name.startswith("x")] or None
-    return lambda seed: function(frame, time="time", event="event", covariates=covariates, seed=seed, progress=False, **options)
+    return lambda seed: function(
+        frame, time="time", event="event", covariates=covariates, seed=seed, progress=False, **options
+    )
 
 
 def tied(rows):
@@ -40,7 +42,9 @@ def bootstrap():
     def refit(seed):
         for index in range(100):
             rows = lung.sample(frac=1, replace=True, random_state=100 * seed + index)
-            fit = crmpp.fit_survival(rows, time="time", event=rows.status == 2, covariates="age + sex", seed=index, progress=False)
+            fit = crmpp.fit_survival(
+                rows, time="time", event=rows.status == 2, covariates="age + sex", seed=index, progress=False
+            )
         return fit
 
     return refit
@@ -48,16 +52,26 @@ def bootstrap():
 
 def program(kind, rows):
     frame = simulate_cox(rows)
-    x, times, event = frame.filter(like="x").to_numpy(), frame.time.to_numpy() / frame.time.max(), frame.event.to_numpy()
+    x, times, event = (
+        frame.filter(like="x").to_numpy(),
+        frame.time.to_numpy() / frame.time.max(),
+        frame.event.to_numpy(),
+    )
     data = crmpp.SurvivalData(times, event)
 
     def model():
         log_risk = x @ numpyro.sample("beta", dist.Normal().expand([5]).to_event(1))
         if kind == "neutral":
-            numpyro.sample("y", NeutralToTheRight(crmpp.levy.BetaProcess(1.0, 1.0), dist.Exponential(5.0), data, log_risk), obs=data.values)
+            numpyro.sample(
+                "y",
+                NeutralToTheRight(crmpp.levy.BetaProcess(1.0, 1.0), dist.Exponential(5.0), data, log_risk),
+                obs=data.values,
+            )
         else:
             mu = crmpp.sample_measure("mu", crmpp.levy.GammaProcess(3.0, 0.3), dist.Uniform(-0.2, 1.2), num_cells=32)
-            numpyro.sample("y", MixtureHazard(crmpp.kernels.Gaussian(0.1), mu, event=event, log_risk=log_risk), obs=times)
+            numpyro.sample(
+                "y", MixtureHazard(crmpp.kernels.Gaussian(0.1), mu, event=event, log_risk=log_risk), obs=times
+            )
 
     def run(seed):
         mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=1000, progress_bar=False)
@@ -83,7 +97,10 @@ def bei(**options):
 
 def blobs(points):
     rng = np.random.default_rng(0)
-    return (rng.random((40, 2))[rng.integers(40, size=points)] + rng.uniform(0.03, 0.2, (points, 1)) * rng.normal(size=(points, 2))) % 1
+    return (
+        rng.random((40, 2))[rng.integers(40, size=points)]
+        + rng.uniform(0.03, 0.2, (points, 1)) * rng.normal(size=(points, 2))
+    ) % 1
 
 
 SURVIVAL, HAZARD = crmpp.fit_survival, crmpp.fit_hazard
@@ -104,7 +121,9 @@ CASES = {
     "hazard 1,000,000, no terms": lambda: fitting(HAZARD, simulate_cox(10**6, 0)),
     "hazard program 1,000": lambda: program("mixture", 1000),
     "results loo, 100,000": lambda: after(SURVIVAL, 100_000, lambda fit, frame: fit.loo()),
-    "results 1,000 rows at 100 times": lambda: after(SURVIVAL, 10_000, lambda fit, frame: fit.survival(np.linspace(0, 2, 100), new=frame[:1000])),
+    "results 1,000 rows at 100 times": lambda: after(
+        SURVIVAL, 10_000, lambda fit, frame: fit.survival(np.linspace(0, 2, 100), new=frame[:1000])
+    ),
     "results rmst, 10,000": lambda: after(SURVIVAL, 10_000, lambda fit, frame: fit.rmst(2.0)),
     "intensity coal": lambda: pattern(crmpp.datasets.coal().date, (1851, 1963)),
     "intensity bei": lambda: bei(chains=2, draws=600),
@@ -115,7 +134,9 @@ CASES = {
 def least_ess(result):
     if isinstance(result, crmpp.IntensityFit):
         low, high = result.pattern.region.bounds.T
-        return crmpp.summarize(result.intensity(np.random.default_rng(0).uniform(low, high, (20, len(low)))))["ess"].min()
+        return crmpp.summarize(result.intensity(np.random.default_rng(0).uniform(low, high, (20, len(low)))))[
+            "ess"
+        ].min()
     return result.summary()["ess"].min() if isinstance(result, crmpp.SurvivalFit) else np.nan
 
 
@@ -139,7 +160,14 @@ def run_case(name, launched):
         del result
     cold = seconds[0] + imports * (not name.startswith("results"))
     warm = seconds[1] if len(seconds) > 1 else np.nan
-    figures = {"cold s": cold, "warm s": warm, "ESS": ess, "ESS/s": ess / seconds[-1], "peak GB": peak, "extra GB": peak - before}
+    figures = {
+        "cold s": cold,
+        "warm s": warm,
+        "ESS": ess,
+        "ESS/s": ess / seconds[-1],
+        "peak GB": peak,
+        "extra GB": peak - before,
+    }
     print(json.dumps({"case": name} | figures | {"problems": "; ".join(problems)[:30]}))
 
 

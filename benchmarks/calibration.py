@@ -38,23 +38,51 @@ def neutral(rng, family):
     z = -np.log1p(-v[rng.random(len(v)) < 1 - v])
     places, marks = np.sort(rng.uniform(0, 2, len(z))), rng.normal(size=len(z))
     (x, beta), variance = covariate(rng, rows), (SCALE * rng.normal()) ** 2
-    log_risk = {"marks": 0 * x, "Cox": beta * x, "frailty": beta * x + np.log(rng.gamma(1 / variance, variance, 5) + 1e-300).repeat(4)}[family]
+    log_risk = {
+        "marks": 0 * x,
+        "Cox": beta * x,
+        "frailty": beta * x + np.log(rng.gamma(1 / variance, variance, 5) + 1e-300).repeat(4),
+    }[family]
     atom, censor = np.searchsorted(z.cumsum(), rng.exponential(size=rows) / np.exp(log_risk)), rng.uniform(0.5, 2, rows)
     event_time = np.append(places, np.inf)[atom]
-    frame = pd.DataFrame({"t": np.minimum(event_time, censor), "e": event_time <= censor, "x": x, "m": np.append(marks, 0)[atom], "g": np.arange(rows) // 4})
-    options = {"marks": {"mark": "m"}, "Cox": {"covariates": "x"}, "frailty": {"covariates": "x", "frailty": "g"}}[family]
+    frame = pd.DataFrame(
+        {
+            "t": np.minimum(event_time, censor),
+            "e": event_time <= censor,
+            "x": x,
+            "m": np.append(marks, 0)[atom],
+            "g": np.arange(rows) // 4,
+        }
+    )
+    options = {"marks": {"mark": "m"}, "Cox": {"covariates": "x"}, "frailty": {"covariates": "x", "frailty": "g"}}[
+        family
+    ]
     prior = crmpp.SurvivalPrior(levy.BetaProcess(1.0, 2.0), dist.Exponential(1.0), dist.Normal(), SCALE, SCALE)
     if family == "marks" and not frame.e.any():
         return neutral(rng, family)  # a choice that depends on the data alone leaves ranks uniform
-    fit = crmpp.fit_survival(frame, time="t", event="e", prior=prior, chains=1, draws=DRAWS * (1 if family == "marks" else 3), seed=rng.integers(2**31), progress=False, **options)
+    fit = crmpp.fit_survival(
+        frame,
+        time="t",
+        event="e",
+        prior=prior,
+        chains=1,
+        draws=DRAWS * (1 if family == "marks" else 3),
+        seed=rng.integers(2**31),
+        progress=False,
+        **options,
+    )
     depth = z[places <= 1].sum()
     if family == "marks":
         mass = np.exp(z - z.cumsum()) * -np.expm1(-z)
-        return [np.exp(-depth), mass[(places <= 1) & (marks > 0)].sum()], thinned(fit.survival(1.0), fit.probability(0, 1, lambda m: m > 0))
+        return [np.exp(-depth), mass[(places <= 1) & (marks > 0)].sum()], thinned(
+            fit.survival(1.0), fit.probability(0, 1, lambda m: m > 0)
+        )
     curve = fit.survival(1.0, new={"x": [0.0]})
     if family == "Cox":
         return [np.exp(-depth), beta], thinned(curve, fit.coefficients)
-    return [np.exp(-np.log1p(variance * depth) / variance), beta, variance], thinned(curve, fit.coefficients, fit.frailty_variance)
+    return [np.exp(-np.log1p(variance * depth) / variance), beta, variance], thinned(
+        curve, fit.coefficients, fit.frailty_variance
+    )
 
 
 def gamma_measure(rng, mass, rate, low, high):
@@ -65,21 +93,44 @@ def gamma_measure(rng, mass, rate, low, high):
 def mixture(rng, family):
     rows, width, grid = 30, 0.4, np.linspace(0, 1, 401)
     (places, weights), (x, beta) = gamma_measure(rng, 4.0, 1.5, -0.3, 1.3), covariate(rng, rows)
-    cumulative, risk = (stats.norm.cdf(grid[:, None], places, width) - stats.norm.cdf(0, places, width)) @ weights, np.exp(beta * x)
-    event_time, stop = np.interp(rng.exponential(size=rows) / risk, cumulative, grid, right=np.inf), rng.uniform(0.5, 1, rows)
+    cumulative, risk = (
+        (stats.norm.cdf(grid[:, None], places, width) - stats.norm.cdf(0, places, width)) @ weights,
+        np.exp(beta * x),
+    )
+    event_time, stop = (
+        np.interp(rng.exponential(size=rows) / risk, cumulative, grid, right=np.inf),
+        rng.uniform(0.5, 1, rows),
+    )
     if family == "interval censoring":
         visits = np.column_stack([np.zeros(rows), stop / 2, stop, np.full(rows, np.inf)])
         index = np.minimum((visits < event_time[:, None]).sum(1), 3)
         outcome = {"time": (visits[np.arange(rows), index - 1], visits[np.arange(rows), index])}
     elif family == "panel counts":
         start = stop * rng.random(rows)
-        outcome = {"time": stop, "entry": start, "count": rng.poisson(risk * (np.interp(stop, grid, cumulative) - np.interp(start, grid, cumulative)))}
+        outcome = {
+            "time": stop,
+            "entry": start,
+            "count": rng.poisson(risk * (np.interp(stop, grid, cumulative) - np.interp(start, grid, cumulative))),
+        }
     else:
         outcome = {"time": np.minimum(event_time, stop), "event": event_time <= stop}
-    prior = crmpp.MixturePrior(levy.GammaProcess(4.0, 1.5), dist.Uniform(-0.3, 1.3), num_cells=16, coefficient_scale=SCALE)
+    prior = crmpp.MixturePrior(
+        levy.GammaProcess(4.0, 1.5), dist.Uniform(-0.3, 1.3), num_cells=16, coefficient_scale=SCALE
+    )
     options = {"kernel": kernels.Gaussian(width), "prior": prior, "method": "gibbs" if family == "Gibbs" else "nuts"}
-    fit = crmpp.fit_hazard({"x": x}, **outcome, covariates="x", **options, chains=1, draws=3 * DRAWS, seed=rng.integers(2**31), progress=False)
-    return [*(stats.norm.pdf([[0.2], [0.7]], places, width) @ weights), beta], thinned(fit.hazard([0.2, 0.7], new={"x": [0.0]}), fit.coefficients)
+    fit = crmpp.fit_hazard(
+        {"x": x},
+        **outcome,
+        covariates="x",
+        **options,
+        chains=1,
+        draws=3 * DRAWS,
+        seed=rng.integers(2**31),
+        progress=False,
+    )
+    return [*(stats.norm.pdf([[0.2], [0.7]], places, width) @ weights), beta], thinned(
+        fit.hazard([0.2, 0.7], new={"x": [0.0]}), fit.coefficients
+    )
 
 
 def spatial(rng):
@@ -88,9 +139,22 @@ def spatial(rng):
     points = rng.normal(places[rng.choice(1000, 400, p=weights / weights.sum())], 0.3)
     inside = (stats.norm.cdf(1, places, 0.3) - stats.norm.cdf(0, places, 0.3)).prod(1) @ weights
     prior = crmpp.MixturePrior(levy.GammaProcess(5.0), dist.Uniform(np.zeros(2), np.ones(2)).to_event(1), num_cells=8)
-    options = {"kernel": kernels.Product(kernels.Gaussian(0.3), kernels.Gaussian(0.3)), "prior": prior, "seed": rng.integers(2**31)}
-    fit = crmpp.fit_intensity(points[((points > 0) & (points < 1)).all(1)][:24], [(0, 1)] * 2, **options, chains=1, draws=2 * DRAWS, progress=False)
-    return stats.norm.pdf(at[:, None], places, 0.3).prod(-1) @ weights / inside, thinned(fit.intensity(at) / fit.expected_count())
+    options = {
+        "kernel": kernels.Product(kernels.Gaussian(0.3), kernels.Gaussian(0.3)),
+        "prior": prior,
+        "seed": rng.integers(2**31),
+    }
+    fit = crmpp.fit_intensity(
+        points[((points > 0) & (points < 1)).all(1)][:24],
+        [(0, 1)] * 2,
+        **options,
+        chains=1,
+        draws=2 * DRAWS,
+        progress=False,
+    )
+    return stats.norm.pdf(at[:, None], places, 0.3).prod(-1) @ weights / inside, thinned(
+        fit.intensity(at) / fit.expected_count()
+    )
 
 
 def off_by_one(rng):
@@ -99,7 +163,9 @@ def off_by_one(rng):
 
     def shifted(*arguments):
         sets, dead = index_risk_sets(*arguments)
-        return sets, dead._replace(position=np.maximum(dead.position - 1, 0), survivors=np.maximum(dead.survivors - 1, 0))
+        return sets, dead._replace(
+            position=np.maximum(dead.position - 1, 0), survivors=np.maximum(dead.survivors - 1, 0)
+        )
 
     with mock.patch.object(survival, "index_risk_sets", shifted):
         return neutral(rng, "marks")
@@ -115,7 +181,9 @@ def least_p_value(family, replicates):
     rng = np.random.default_rng(2027)
     ranks = np.array([(draws < truth).sum(0) for truth, draws in (family(rng) for _ in range(replicates))]).T
     shape = [stats.chisquare(np.bincount(each // 10, minlength=10)).pvalue for each in ranks]
-    location = 2 * stats.norm.sf(np.abs(ranks.mean(1) - DRAWS / 2) * np.sqrt(replicates / stats.randint(0, DRAWS + 1).var()))
+    location = 2 * stats.norm.sf(
+        np.abs(ranks.mean(1) - DRAWS / 2) * np.sqrt(replicates / stats.randint(0, DRAWS + 1).var())
+    )
     return min(1.0, 2 * len(ranks) * min(*shape, *location))
 
 

@@ -46,7 +46,9 @@ def compare(function, engines, targets, large):
             peers = [measure(PEERS / "cox.py", engine, file) for engine in engines]
             ours = measure(Path(__file__).with_name("cox_run.py"), function, file)
         ratios = ours["ESS/s"] / max(p["ESS/s"] for p in peers), ours["cold s"] / min(p["cold s"] for p in peers)
-        rows += [{"data": name} | peer for peer in peers] + [{"data": name} | ours | dict(zip(targets, ratios, strict=True))]
+        rows += [{"data": name} | peer for peer in peers] + [
+            {"data": name} | ours | dict(zip(targets, ratios, strict=True))
+        ]
     show(f"{function} beside hand-written models, two chains", rows)
 
 

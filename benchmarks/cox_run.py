@@ -20,7 +20,9 @@ times = np.quantile(frame.time[frame.event == 1], [0.1, 0.3, 0.5, 0.7, 0.9])
 
 def run(seed):
     start = time.perf_counter()
-    fit = getattr(crmpp, sys.argv[1])(frame, time="time", event="event", covariates=list(frame.columns[2:]), chains=2, seed=seed, progress=False)
+    fit = getattr(crmpp, sys.argv[1])(
+        frame, time="time", event="event", covariates=list(frame.columns[2:]), chains=2, seed=seed, progress=False
+    )
     survival = fit.survival(times, log_risk=[0.0])[:, :, 0]  # at the mean covariates, as the peer's is
     draws = np.concatenate([fit.coefficients, survival], -1)
     return {"sampling_seconds": time.perf_counter() - start, "ess": float(effective_sample_size(draws).min())}
@@ -28,4 +30,10 @@ def run(seed):
 
 run(0)
 print(json.dumps({"ready": time.time()}))
-print(json.dumps(sorted((run(seed) for seed in (1, 2, 3)[: 3 if len(frame) < 50_000 else 1]), key=lambda r: r["sampling_seconds"])[len(frame) < 50_000]))
+print(
+    json.dumps(
+        sorted(
+            (run(seed) for seed in (1, 2, 3)[: 3 if len(frame) < 50_000 else 1]), key=lambda r: r["sampling_seconds"]
+        )[len(frame) < 50_000]
+    )
+)

@@ -21,14 +21,18 @@ def series():
     family, parameters = HEADLINE["generalized_gamma"]
     draw = jax.jit(lambda key, *p: FergusonKlass(family(*p), 100).sample(key, (200_000,)))
     key = jax.random.key(0)
-    return best_time(lambda: draw(key, *parameters), 3), np.asarray(draw(key, *parameters)[:4000, ::33]).reshape(1, 4000, -1)
+    return best_time(lambda: draw(key, *parameters), 3), np.asarray(draw(key, *parameters)[:4000, ::33]).reshape(
+        1, 4000, -1
+    )
 
 
 def million_rows():
     frame = simulate_cox(10**6)
 
     def fit(seed):
-        return crmpp.fit_survival(frame, time="time", event="event", covariates=list(frame.columns[2:]), seed=seed, progress=False)
+        return crmpp.fit_survival(
+            frame, time="time", event="event", covariates=list(frame.columns[2:]), seed=seed, progress=False
+        )
 
     fit(0)
     result, seconds = timed(lambda: fit(1))
@@ -47,7 +51,9 @@ def many_chains():
     @jax.jit
     def run(key):
         kernel = JitteredHMC(model, max_steps=32)
-        mcmc = MCMC(kernel, num_warmup=150, num_samples=50, num_chains=256, chain_method="vectorized", progress_bar=False)
+        mcmc = MCMC(
+            kernel, num_warmup=150, num_samples=50, num_chains=256, chain_method="vectorized", progress_bar=False
+        )
         mcmc.run(key)
         return mcmc.get_samples(group_by_chain=True)["early"]
 
@@ -71,7 +77,9 @@ CASES = {
     "mixture hazard, 256 chains": many_chains,
     "fit_survival, veteran": small(crmpp.fit_survival, **VETERAN),
     "fit_hazard, veteran": small(crmpp.fit_hazard, **VETERAN, draws=300),
-    "fit_intensity, coal": small(crmpp.fit_intensity, crmpp.datasets.coal().date, (1851, 1963), draws=300, progress=False),
+    "fit_intensity, coal": small(
+        crmpp.fit_intensity, crmpp.datasets.coal().date, (1851, 1963), draws=300, progress=False
+    ),
 }
 
 
@@ -91,7 +99,15 @@ def main():
             fast, fast_draws = case()
             with jax.default_device(jax.devices("cpu")[0]):
                 slow, slow_draws = case()
-        rows.append({"case": name, "accelerator s": fast, "CPU s": slow, "ratio": slow / fast, "gap in s.e.": largest_gap(fast_draws, slow_draws)})
+        rows.append(
+            {
+                "case": name,
+                "accelerator s": fast,
+                "CPU s": slow,
+                "ratio": slow / fast,
+                "gap in s.e.": largest_gap(fast_draws, slow_draws),
+            }
+        )
         print(rows[-1], flush=True)
     show(f"{accelerator.device_kind} beside its host, once compiled (target: 20 times for the first three)", rows)
     if not all(row["gap in s.e."] < 4.5 for row in rows):

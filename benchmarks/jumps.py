@@ -14,7 +14,11 @@ from crmpp.numerics.gamma import log_gamma, logit_beta
 from crmpp.numerics.stable import log_tilted_stable
 
 SHAPE = (10_000, 100)
-HEADLINE = {"gamma": (levy.GammaProcess, (2.0,)), "generalized_gamma": (levy.GeneralizedGammaProcess, (2.0, 0.5)), "beta": (levy.BetaProcess, (2.0, 3.0))}
+HEADLINE = {
+    "gamma": (levy.GammaProcess, (2.0,)),
+    "generalized_gamma": (levy.GeneralizedGammaProcess, (2.0, 0.5)),
+    "beta": (levy.BetaProcess, (2.0, 3.0)),
+}
 
 
 def series(family, parameters, rows):
@@ -34,9 +38,19 @@ def headline():
     exponential = nanoseconds(lambda key: jax.random.exponential(key, SHAPE), key, size=1e6, repeats=20)
     for name, (family, parameters) in HEADLINE.items():
         ours = 1e3 * best_time(series(family, parameters, SHAPE[:1]), 20)
-        peer = 1e3 * best_time(lambda n=name, p=parameters: rejection.on_all_cores(pool, cores(), getattr(rejection, n), SHAPE, *p), 20)
+        peer = 1e3 * best_time(
+            lambda n=name, p=parameters: rejection.on_all_cores(pool, cores(), getattr(rejection, n), SHAPE, *p), 20
+        )
         single = 1e6 * best_time(series(family, parameters, ()), 200)
-        rows.append({"family": name, "ns a jump": ours, "/ exponential (≤ 7)": ours / exponential, "/ Numba (≤ 0.5)": ours / peer, "one draw, µs (≤ 100)": single})
+        rows.append(
+            {
+                "family": name,
+                "ns a jump": ours,
+                "/ exponential (≤ 7)": ours / exponential,
+                "/ Numba (≤ 0.5)": ours / peer,
+                "one draw, µs (≤ 100)": single,
+            }
+        )
     show("Ferguson-Klass draws", rows)
     samplers = {
         "jax.random.gamma": lambda key, a: jax.random.gamma(key, a, (200_000,)),
@@ -44,7 +58,13 @@ def headline():
         "logit_beta": lambda key, a: logit_beta(key, a, 2.0, (200_000,)),
         "log_tilted_stable": lambda key, a: log_tilted_stable(key, 0.5, a, (200_000,)),
     }
-    show("ns a draw, by shape", [{"sampler": name} | {a: nanoseconds(f, key, a, size=2e5, repeats=2) for a in (1e-6, 0.5, 3.0, 1e6)} for name, f in samplers.items()])
+    show(
+        "ns a draw, by shape",
+        [
+            {"sampler": name} | {a: nanoseconds(f, key, a, size=2e5, repeats=2) for a in (1e-6, 0.5, 3.0, 1e6)}
+            for name, f in samplers.items()
+        ],
+    )
 
 
 def methods():
@@ -68,7 +88,13 @@ def methods():
         "stable-beta": levy.StableBetaProcess(2.0, 0.3, 3.0),
         "custom": levy.CustomProcess(lambda v: -1.3 * jnp.log(v) - v),
     }
-    show("ns a value", [{"family": name} | {call: nanoseconds(f, p, size=size, repeats=3) for call, (f, size) in calls.items()} for name, p in families.items()])
+    show(
+        "ns a value",
+        [
+            {"family": name} | {call: nanoseconds(f, p, size=size, repeats=3) for call, (f, size) in calls.items()}
+            for name, p in families.items()
+        ],
+    )
 
 
 def main():

@@ -11,21 +11,37 @@ SHAPES = hazard_shapes.SHAPES | {
     "plateau": lambda t: 0.1 + 25 * np.exp(-30 * t),
     "waves": lambda t: 1.5 + np.sin(5 * np.pi * t),
     "hump": lambda t: 0.2 + 30 * t * np.exp(-5 * t),
-    "two peaks": lambda t: 0.5 + 2.5 * np.exp(-0.5 * ((t - 0.2) / 0.06) ** 2) + 2 * np.exp(-0.5 * ((t - 0.65) / 0.1) ** 2),
+    "two peaks": lambda t: (
+        0.5 + 2.5 * np.exp(-0.5 * ((t - 0.2) / 0.06) ** 2) + 2 * np.exp(-0.5 * ((t - 0.65) / 0.1) ** 2)
+    ),
 }
 GRID = hazard_shapes.GRID
 
 
 def simulate(replicates, seed):
     rng = np.random.default_rng(seed)
-    return [(name, rows, *hazard_shapes.simulate(SHAPES[name], rows, rng)) for name in SHAPES for rows in (200, 2000) for _ in range(replicates)]
+    return [
+        (name, rows, *hazard_shapes.simulate(SHAPES[name], rows, rng))
+        for name in SHAPES
+        for rows in (200, 2000)
+        for _ in range(replicates)
+    ]
 
 
 def with_mgcv(cases):
     edges, tables = np.linspace(0, 1, 65), []
     for case, (_, _, time, event) in enumerate(cases):
         exposure = np.clip(time[:, None] - edges[:-1], 0, 1 / 64).sum(0)
-        tables.append(pd.DataFrame({"case": case, "t": edges[1:] - 1 / 128, "events": np.histogram(time[event], edges)[0], "exposure": exposure}))
+        tables.append(
+            pd.DataFrame(
+                {
+                    "case": case,
+                    "t": edges[1:] - 1 / 128,
+                    "events": np.histogram(time[event], edges)[0],
+                    "exposure": exposure,
+                }
+            )
+        )
     return run_r("mgcv.R", pd.concat(tables))[["mean", "lower", "upper"]].to_numpy().reshape(len(cases), -1, 3)
 
 
@@ -46,5 +62,12 @@ def main():
     cases = simulate(replicates=30, seed=2027)
     ours, theirs = score(cases, with_crmpp(cases)), score(cases, with_mgcv(cases))
     ratio = ours["error"] / theirs["error"]
-    show("Smooth hazards", pd.DataFrame({"error ratio": ratio, "coverage": ours["coverage"], "mgcv coverage": theirs["coverage"]}).reset_index())
-    print(f"Geometric mean of the error ratios: {np.exp(np.log(ratio).mean()):.3f} (target 1.0); least coverage {ours['coverage'].min():.3f} (target 0.9)")
+    show(
+        "Smooth hazards",
+        pd.DataFrame(
+            {"error ratio": ratio, "coverage": ours["coverage"], "mgcv coverage": theirs["coverage"]}
+        ).reset_index(),
+    )
+    print(
+        f"Geometric mean of the error ratios: {np.exp(np.log(ratio).mean()):.3f} (target 1.0); least coverage {ours['coverage'].min():.3f} (target 0.9)"
+    )

@@ -27,7 +27,9 @@ def timed(function):
 
 
 def show(title, rows):
-    print(f"\n{title}\n{pd.DataFrame(rows).to_string(index=False, float_format='{:.4g}'.format, na_rep='')}", flush=True)
+    print(
+        f"\n{title}\n{pd.DataFrame(rows).to_string(index=False, float_format='{:.4g}'.format, na_rep='')}", flush=True
+    )
 
 
 def real_data(name):
@@ -41,7 +43,9 @@ def real_data(name):
 def run_r(script, *frames):
     """Run a peer's script on data frames, and read the frame that it writes."""
     if shutil.which("Rscript") is None:
-        raise SystemExit("This benchmark needs R with mgcv and spatstat, such as Debian's r-cran-mgcv and r-cran-spatstat.")
+        raise SystemExit(
+            "This benchmark needs R with mgcv and spatstat, such as Debian's r-cran-mgcv and r-cran-spatstat."
+        )
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{index}.csv") for index in range(len(frames) + 1)]
         for frame, file in zip(frames, files, strict=False):
@@ -54,7 +58,11 @@ def simulate_cox(rows, terms=5, seed=0, censoring=0.3, skewed=False):
     """Weibull proportional hazards, with the columns time, event and x0, x1 and so on."""
     rng = np.random.default_rng(seed)
     x = rng.lognormal(size=(rows, terms)) / 2 if skewed else rng.normal(size=(rows, terms))
-    risk = np.exp(np.minimum(x @ (np.resize([0.5, -0.3, 0.2, 0.0, 0.1], terms) * min(1, (5 / terms) ** 0.5)), 20)) if terms else 1
+    risk = (
+        np.exp(np.minimum(x @ (np.resize([0.5, -0.3, 0.2, 0.0, 0.1], terms) * min(1, (5 / terms) ** 0.5)), 20))
+        if terms
+        else 1
+    )
     event_time = (rng.exponential(size=rows) / risk) ** (1 / 1.3)
     waits = rng.exponential(size=rows)
     censor_time = waits * np.quantile(event_time / waits, 1 - censoring)

@@ -6,4 +6,13 @@ from crmpp.likelihoods.poisson import PoissonProcess
 from crmpp.measures.jumps import FergusonKlass, FixedJump, Increments
 from crmpp.shrinkage import NegativeBinomialProcess
 
-__all__ = ["FergusonKlass", "FixedJump", "Increments", "MixtureHazard", "NegativeBinomialProcess", "NeutralToTheRight", "PanelCounts", "PoissonProcess"]
+__all__ = [
+    "FergusonKlass",
+    "FixedJump",
+    "Increments",
+    "MixtureHazard",
+    "NegativeBinomialProcess",
+    "NeutralToTheRight",
+    "PanelCounts",
+    "PoissonProcess",
+]

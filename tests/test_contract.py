@@ -49,7 +49,9 @@ LAWS = {
 
 def test_every_distribution_has_a_row():
     public = [getattr(module, name) for module in (distributions, shrinkage) for name in module.__all__]
-    assert {name.split()[0] for name in LAWS} == {each.__name__ for each in public if isinstance(each, type) and issubclass(each, dist.Distribution)}
+    assert {name.split()[0] for name in LAWS} == {
+        each.__name__ for each in public if isinstance(each, type) and issubclass(each, dist.Distribution)
+    }
 
 
 @pytest.mark.parametrize("name", LAWS)
@@ -70,13 +72,17 @@ def test_contract(name, precision):
     assert law.support(draws).all()
     assert len(np.unique(np.nan_to_num(draws).reshape(8, -1), axis=0)) > 1
     assert jax.eval_shape(Predictive(plated, num_samples=4), key)["x"].shape == draws.shape
-    log_prob = returned.log_prob(draws) if is_joint else jax.jit(lambda law, x: law.expand((2,)).log_prob(x))(returned, draws)
+    log_prob = (
+        returned.log_prob(draws) if is_joint else jax.jit(lambda law, x: law.expand((2,)).log_prob(x))(returned, draws)
+    )
     assert log_prob.shape == (4, 2)
     assert np.isfinite(log_prob).all()
 
     value = DATA.values if is_joint else draws[0, 0]
     batch = jax.vmap(make)(parameters)
-    scores, slopes = jax.jit(jax.vmap(jax.value_and_grad(lambda p: make(p).log_prob(value))))(np.array([1.5, 3.0, 1.49, 1.51]))
+    scores, slopes = jax.jit(jax.vmap(jax.value_and_grad(lambda p: make(p).log_prob(value))))(
+        np.array([1.5, 3.0, 1.49, 1.51])
+    )
     assert slopes[0] == pytest.approx(float(scores[3] - scores[2]) / 0.02, rel=0.01, abs=0.02)
     if not is_joint:  # its batch axis is the strata's
         assert batch.batch_shape == make(parameters).batch_shape == (2,)

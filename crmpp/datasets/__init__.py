@@ -4,7 +4,19 @@ from importlib import resources
 
 import pandas as pd
 
-__all__ = ["bcdeter", "bladder", "bladder_panel", "cgd", "channing", "coal", "gehan", "heart", "kidney", "stanford2", "veteran"]
+__all__ = [
+    "bcdeter",
+    "bladder",
+    "bladder_panel",
+    "cgd",
+    "channing",
+    "coal",
+    "gehan",
+    "heart",
+    "kidney",
+    "stanford2",
+    "veteran",
+]
 
 
 def _read(name: str) -> pd.DataFrame:

@@ -54,7 +54,9 @@ class Alternating(Sampler):
         z = dispersed(key, Target(binned_model, inputs[1:]), False)
         return _State(start_hamiltonian(z, self.tuning), jnp.zeros((causes, terms)), jnp.zeros((causes, terms, terms)))
 
-    def _update_coefficients(self, key: Array, state: _State, inputs: HazardInputs, weights: Array) -> tuple[Array, Array]:
+    def _update_coefficients(
+        self, key: Array, state: _State, inputs: HazardInputs, weights: Array
+    ) -> tuple[Array, Array]:
         regression, iteration = inputs.regression, state.measure.i
         x, exposures = real(regression.x) / regression.stretch, row_exposures(inputs, weights)
         events = real(inputs.rows.weights * inputs.rows.event).reshape(exposures.shape)

@@ -7,7 +7,9 @@ from crmpp.numerics.arrays import Host
 _LOG_SHAPE_RANGE = (-2.5, 3.0)
 
 
-def _fit_cause(time: Host, entry: Host | None, events: Host, weights: Host, stratum: Host, strata: int) -> tuple[Host, float]:
+def _fit_cause(
+    time: Host, entry: Host | None, events: Host, weights: Host, stratum: Host, strata: int
+) -> tuple[Host, float]:
     unit = time.max() or 1.0
     with np.errstate(divide="ignore"):
         log_time, log_entry = np.log(time / unit), None if entry is None else np.log(entry / unit)
@@ -21,7 +23,9 @@ def _fit_cause(time: Host, entry: Host | None, events: Host, weights: Host, stra
 
     def objective(log_shape: float) -> float:
         shape = np.exp(log_shape)
-        return float(counted.sum() * log_shape + shape * sum_log_time - counted @ np.log(exposure(shape)) - log_shape**2 / 2)
+        return float(
+            counted.sum() * log_shape + shape * sum_log_time - counted @ np.log(exposure(shape)) - log_shape**2 / 2
+        )
 
     centre, step = 0.0, 1.0
     for _ in range(12):  # Newton's method on a parabola through three points

@@ -30,21 +30,26 @@ Result = TypeVar("Result", bound=Fit)
 def _refined(mixture: Chosen, factors: Host) -> Chosen | None:
     """With enough cells to bring each axis's blur below 1, or None if that changes nothing or takes too many."""
     old = np.broadcast_to(mixture.num_cells, len(factors))
-    new = [bucket(int(np.ceil(size * factor))) if factor > 1 else int(size) for size, factor in zip(old, factors, strict=True)]
+    new = [
+        bucket(int(np.ceil(size * factor))) if factor > 1 else int(size)
+        for size, factor in zip(old, factors, strict=True)
+    ]
     return replaced(mixture, num_cells=tuple(new)) if (new > old).any() and np.prod(new) <= _MOST_CELLS else None
 
 
 def _settled(mixture: Chosen, prior: Any) -> tuple[MixturePrior, Any, Any]:
     """The prior, kernel and base, with any parameters of theirs at their prior medians."""
-    with TRACING, handlers.seed(rng_seed=0), handlers.substitute(substitute_fn=init_to_median):
+    with TRACING, handlers.substitute(substitute_fn=init_to_median), handlers.seed(rng_seed=0):
         settled = settle(prior, MixturePrior)
         return settled, *mixture.parts(settled)
 
 
 def _first_guess(mixture: Chosen, kernel: Any, base: Any) -> Chosen:
     if kernel.event_dim != base.event_dim or np.prod(base.event_shape) != len(mixture.box):
-        raise ValueError(f"These data have {len(mixture.box)} axes, and the kernel and the base must have as many. "
-                         "For several, use kernels.Product with one kernel for each.")
+        raise ValueError(
+            f"These data have {len(mixture.box)} axes, and the kernel and the base must have as many. "
+            "For several, use kernels.Product with one kernel for each."
+        )
     while True:
         cells = jax.jit(cut, static_argnums=1)(base, mixture.num_cells)
         finer = _refined(mixture, blurs(kernel, cells.locations, cells.widths, np.asarray(cells.probs), mixture.box))
@@ -63,11 +68,15 @@ def sample_exactly(model: Model, inputs: Any, settings: Settings, events: int, w
         if not run.stats.pop("overflow").any():
             return run._replace(notes=run.notes | {"method": "gibbs"})
         if clusters >= _MOST_CLUSTERS:
-            raise RuntimeError(f'The events form over {clusters} clusters. Lower the mass or discount, or use method="auto".')
+            raise RuntimeError(
+                f'The events form over {clusters} clusters. Lower the mass or discount, or use method="auto".'
+            )
         clusters *= 4
 
 
-def sample_by(method: str, model: Model, inputs: Any, settings: Settings, events: int, watch: Callable[[Any], Host]) -> Run:
+def sample_by(
+    method: str, model: Model, inputs: Any, settings: Settings, events: int, watch: Callable[[Any], Host]
+) -> Run:
     if method == "prior":
         return sample_prior(model, inputs, settings)
     if method == "gibbs":
@@ -78,15 +87,31 @@ def sample_by(method: str, model: Model, inputs: Any, settings: Settings, events
 
 
 def fit_chosen(
-    model: Model, inputs: Any, method: str, settings: Settings, events: int, build: Callable[[Run], tuple[Result, list[MixtureDraws]]]
+    model: Model,
+    inputs: Any,
+    method: str,
+    settings: Settings,
+    events: int,
+    build: Callable[[Run], tuple[Result, list[MixtureDraws]]],
 ) -> Result:
     """`inputs` has a `mixture` and a `prior`. If the posterior's kernel is narrower than its prior's, fit again."""
     prior, kernel, base = _settled(inputs.mixture, inputs.prior)
-    automatic = prior.num_cells is None and prior.num_jumps is None and method != "gibbs" and not base.support.is_discrete
+    automatic = (
+        prior.num_cells is None and prior.num_jumps is None and method != "gibbs" and not base.support.is_discrete
+    )
     mixture = _first_guess(inputs.mixture, kernel, base) if automatic else inputs.mixture
     while True:
-        require_memory(4 * events * np.prod(prior.num_cells or mixture.num_cells), "The matrix of kernels", "Leave kernel= out.")
-        run = sample_by(method, model, replaced(inputs, mixture=mixture), settings, events, lambda sites: build(Run(sites, {}, {}))[0].monitored())
+        require_memory(
+            4 * events * np.prod(prior.num_cells or mixture.num_cells), "The matrix of kernels", "Leave kernel= out."
+        )
+        run = sample_by(
+            method,
+            model,
+            replaced(inputs, mixture=mixture),
+            settings,
+            events,
+            lambda sites: build(Run(sites, {}, {}))[0].monitored(),
+        )
         fit, mixtures = build(run)
         worst = np.max([coarseness(each, mixture.box) for each in mixtures[:8]], 0) if automatic else np.zeros(1)
         if worst.max() <= 1.1 or (finer := _refined(mixture, 1.1 * worst)) is None:

@@ -18,7 +18,16 @@ from crmpp.observations.checks import require_memory
 from crmpp.results.fit import as_dataset
 from crmpp.results.survival.population import Effects
 
-_INTERNAL = {"beta", "frailty_root", "frailty_base", "level_base", "trend_base", "_mixture", "_integral", "_log_exposure"}
+_INTERNAL = {
+    "beta",
+    "frailty_root",
+    "frailty_base",
+    "level_base",
+    "trend_base",
+    "_mixture",
+    "_integral",
+    "_log_exposure",
+}
 _INTERNAL |= {f"mu{part}" for part in MEASURE_SITES}
 
 
@@ -40,7 +49,9 @@ def flat(sites: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), sites)
 
 
-def labelled(run: Run, settings: Settings, own: dict[str, Host], dims: dict[str, list[str]], coords: dict[str, Any]) -> tuple[xr.Dataset, xr.Dataset, dict[str, Any]]:
+def labelled(
+    run: Run, settings: Settings, own: dict[str, Host], dims: dict[str, list[str]], coords: dict[str, Any]
+) -> tuple[xr.Dataset, xr.Dataset, dict[str, Any]]:
     """The first three fields of a `Fit`: the fit's `own` parameters and the user's sites, statistics and notes."""
     sample = {"chain": np.arange(settings.chains), "draw": np.arange(settings.draws)}
     parameters = own | {name: values for name, values in run.sites.items() if name not in _INTERNAL}
@@ -54,7 +65,12 @@ class Layout:
     """How subjects become a model's rows: padded so that similar sizes share code, and repeated for each cause."""
 
     def __init__(self, subjects: Subjects, design: Design | None, causes: int) -> None:
-        self.subjects, self.design, self.causes, self.rows = subjects, design, causes, bucket(len(subjects), least=32, steps=8 if len(subjects) > 1024 else 2)
+        self.subjects, self.design, self.causes, self.rows = (
+            subjects,
+            design,
+            causes,
+            bucket(len(subjects), least=32, steps=8 if len(subjects) > 1024 else 2),
+        )
         self.num_groups = causes * subjects.num_strata
         self.stretch = float(np.sqrt(1 + subjects.num_events.sum() / causes))
         if design is not None:
@@ -70,18 +86,26 @@ class Layout:
 
     @property
     def group(self) -> Host:
-        return (self.column(self.subjects.stratum) + self.subjects.num_strata * np.arange(self.causes).repeat(self.rows)).astype(np.int32)
+        return (
+            self.column(self.subjects.stratum) + self.subjects.num_strata * np.arange(self.causes).repeat(self.rows)
+        ).astype(np.int32)
 
     def event_centres(self) -> Host:
         """The mean covariates of each group's events, shaped (cause, stratum, term)."""
         assert self.design is not None
-        means = group_means(self.column(self.design.matrix), self.group, self.by_cause(self.subjects.num_events), self.num_groups)
+        means = group_means(
+            self.column(self.design.matrix), self.group, self.by_cause(self.subjects.num_events), self.num_groups
+        )
         return means.reshape(self.causes, self.subjects.num_strata, -1)
 
     def regression(self, centres: Host | None = None) -> Regression:
         subjects, x = self.subjects, None
         if self.design is not None:
-            blocks = [self.design.matrix] if centres is None else [self.design.matrix - each[subjects.stratum] for each in centres]
+            blocks = (
+                [self.design.matrix]
+                if centres is None
+                else [self.design.matrix - each[subjects.stratum] for each in centres]
+            )
             x = np.stack([padded(block / self.spread, self.rows).T for block in blocks])
         cluster = None if subjects.cluster is None else padded(subjects.cluster.astype(np.int32), self.rows)
         return Regression(x, cluster, self.stretch, self.causes, len(subjects.clusters or ()))
@@ -98,7 +122,10 @@ class Layout:
         if self.subjects.clusters is not None:
             coords["frailty"] = self.subjects.clusters
         if self.design is not None:
-            coefficients, coords["term"] = effects.coefficients.reshape(*settings[:2], -1, self.causes), self.design.terms
+            coefficients, coords["term"] = (
+                effects.coefficients.reshape(*settings[:2], -1, self.causes),
+                self.design.terms,
+            )
             own["coefficients"] = coefficients[..., 0] if self.subjects.causes is None else coefficients
             if self.subjects.causes is not None:
                 dims["coefficients"], coords["mark"] = ["term", "mark"], self.subjects.causes

@@ -36,7 +36,9 @@ def _on_nodes(position: Host, values: Host, group: Host, shape: tuple[int, int])
     """Share each value between the two nodes around its position."""
     node = np.minimum(position.astype(np.intp), shape[1] - 2)
     upper, index = values * (position - node), group * np.intp(shape[1]) + node
-    return (np.bincount(index, values - upper, np.prod(shape)) + np.bincount(index + 1, upper, np.prod(shape))).reshape(shape)
+    return (np.bincount(index, values - upper, np.prod(shape)) + np.bincount(index + 1, upper, np.prod(shape))).reshape(
+        shape
+    )
 
 
 class _Problem:
@@ -45,38 +47,91 @@ class _Problem:
         self.layout = layout = Layout(subjects, design, len(subjects.causes or [0]))
         self.groups = (layout.num_groups,) if layout.num_groups > 1 else ()
         self.events = int(subjects.num_events.sum())
-        optional = {name: layout.column(values) for name in ("upper", "count", "mark") if (values := getattr(subjects, name)) is not None}
+        optional = {
+            name: layout.column(values)
+            for name in ("upper", "count", "mark")
+            if (values := getattr(subjects, name)) is not None
+        }
         time, entry = layout.column(subjects.time, subjects.start[0]), layout.column(subjects.start, subjects.start[0])
         if "upper" in optional:
             optional["upper"] = layout.column(subjects.upper, np.inf)
-        self.rows = HazardRows(time, entry, layout.by_cause(subjects.event), layout.column(subjects.weights), layout.group if self.groups else None, **optional)
+        self.rows = HazardRows(
+            time,
+            entry,
+            layout.by_cause(subjects.event),
+            layout.column(subjects.weights),
+            layout.group if self.groups else None,
+            **optional,
+        )
 
-    def result(self, run: Run, kernel: Kernel, measure: Measure, offset: float = 0.0) -> tuple[SurvivalFit, list[MixtureDraws]]:
+    def result(
+        self, run: Run, kernel: Kernel, measure: Measure, offset: float = 0.0
+    ) -> tuple[SurvivalFit, list[MixtureDraws]]:
         subjects, strata = self.subjects, self.subjects.num_strata
-        effects, mixtures = self.layout.effects(flat(run.sites), measure.log_weights.shape[0]), MixtureDraws.of_members(kernel, measure)
-        baseline = MixtureBaseline.for_subjects([mixtures[stratum::strata] for stratum in range(strata)], subjects, offset)
-        return SurvivalFit(*self.layout.label(run, self.settings, effects), Sample(subjects, effects, self.design), baseline), mixtures
+        effects, mixtures = (
+            self.layout.effects(flat(run.sites), measure.log_weights.shape[0]),
+            MixtureDraws.of_members(kernel, measure),
+        )
+        baseline = MixtureBaseline.for_subjects(
+            [mixtures[stratum::strata] for stratum in range(strata)], subjects, offset
+        )
+        return SurvivalFit(
+            *self.layout.label(run, self.settings, effects), Sample(subjects, effects, self.design), baseline
+        ), mixtures
 
     def fit_chosen(self, kernel: Any, method: str) -> SurvivalFit:
         subjects, rows, box = self.subjects, self.rows, self.subjects.box
-        totals = (np.bincount(self.layout.group, values) for values in (self.layout.by_cause(subjects.num_events), rows.weights * (rows.time - rows.entry)))
-        volume = (np.ptp(box[0]) * np.maximum(next(totals), 0.5) / np.maximum(next(totals), np.ptp(box[0]) / 100)).reshape(self.groups)
+        totals = (
+            np.bincount(self.layout.group, values)
+            for values in (self.layout.by_cause(subjects.num_events), rows.weights * (rows.time - rows.entry))
+        )
+        volume = (
+            np.ptp(box[0]) * np.maximum(next(totals), 0.5) / np.maximum(next(totals), np.ptp(box[0]) / 100)
+        ).reshape(self.groups)
         inputs = HazardInputs(rows, self.layout.regression(), self.prior, Chosen(kernel, box, volume, 8, self.groups))
-        return fit_chosen(hazard_model, inputs, method, self.settings, self.events, lambda run: self.result(run, *flat(run.sites["_mixture"])))
+        return fit_chosen(
+            hazard_model,
+            inputs,
+            method,
+            self.settings,
+            self.events,
+            lambda run: self.result(run, *flat(run.sites["_mixture"])),
+        )
 
     def fit_smooth(self, method: str) -> SurvivalFit:
         subjects, layout = self.subjects, self.layout
         warp = bumps.choose_warp(subjects)
-        cells, times = bumps.place_bumps(warp), {name: t - warp.offset for name in ("time", "entry", "upper") if (t := getattr(self.rows, name)) is not None}
-        require_memory(3 * layout.num_groups * len(cells.locations) * self.settings.chains * self.settings.draws, "The draws", "Merge strata.")
+        cells, times = (
+            bumps.place_bumps(warp),
+            {
+                name: t - warp.offset
+                for name in ("time", "entry", "upper")
+                if (t := getattr(self.rows, name)) is not None
+            },
+        )
+        require_memory(
+            3 * layout.num_groups * len(cells.locations) * self.settings.chains * self.settings.draws,
+            "The draws",
+            "Merge strata.",
+        )
         nodes = bumps.choose_nodes(warp, np.concatenate([t[np.isfinite(t)] for t in times.values()]), self.events)
-        positions = {name: np.where(np.isfinite(t), np.interp(t, nodes, np.arange(len(nodes))), t) for name, t in times.items()}
+        positions = {
+            name: np.where(np.isfinite(t), np.interp(t, nodes, np.arange(len(nodes))), t) for name, t in times.items()
+        }
         tables, shape, group = bumps.tabulate(cells, nodes), (layout.num_groups, len(nodes)), layout.group
-        middle = positions["time"] if "upper" not in times and subjects.count is None else np.interp(layout.column(subjects.event_times) - warp.offset, nodes, np.arange(len(nodes)))
+        middle = (
+            positions["time"]
+            if "upper" not in times and subjects.count is None
+            else np.interp(layout.column(subjects.event_times) - warp.offset, nodes, np.arange(len(nodes)))
+        )
         counts = _on_nodes(middle, layout.by_cause(subjects.num_events), group, shape)
-        ends = _on_nodes(middle if "upper" in times else positions["time"], self.rows.weights, group, shape) - _on_nodes(positions["entry"], self.rows.weights, group, shape)
+        ends = _on_nodes(
+            middle if "upper" in times else positions["time"], self.rows.weights, group, shape
+        ) - _on_nodes(positions["entry"], self.rows.weights, group, shape)
         between = np.pad(ends[:, :0:-1].cumsum(1)[:, ::-1] * np.diff(nodes), ((0, 0), (1, 1)))
-        counts, ends, at_risk = (part.reshape(*self.groups, -1) for part in (counts, ends, (between[:, 1:] + between[:, :-1]) / 2))
+        counts, ends, at_risk = (
+            part.reshape(*self.groups, -1) for part in (counts, ends, (between[:, 1:] + between[:, :-1]) / 2)
+        )
         scales = bumps.prior_scales(cells, nodes, counts, at_risk)
         # Centring on the events keeps the coefficients from being correlated with the baseline's level.
         centres = None if self.design is None else layout.event_centres()
@@ -84,14 +139,18 @@ class _Problem:
         def build(run: Run) -> SurvivalFit:
             log_weights = flat(run.sites["_mixture"])
             if centres is not None:
-                shift = np.einsum("dpc,csp->dcs", layout.effects(flat(run.sites), len(log_weights)).coefficients, centres)
+                shift = np.einsum(
+                    "dpc,csp->dcs", layout.effects(flat(run.sites), len(log_weights)).coefficients, centres
+                )
                 log_weights = log_weights - shift.reshape(-1, *self.groups, 1)
             return self.result(run, *fixed_mixture(cells.kernel, cells.locations, log_weights), warp.offset)[0]
 
         def watch(sites: dict[str, Host]) -> Host:
             return build(Run(sites, {}, {})).monitored()
 
-        inputs = HazardInputs(self.rows._replace(**positions), layout.regression(centres), self.prior, Smooth(scales, tables))
+        inputs = HazardInputs(
+            self.rows._replace(**positions), layout.regression(centres), self.prior, Smooth(scales, tables)
+        )
         if method == "gibbs":
             inputs = replaced(inputs, rows=self.rows._replace(**times), mixture=Smooth(scales, cells.kernel))
         if method == "auto":
@@ -108,7 +167,9 @@ class _Problem:
         if subjects.cluster is None and subjects.upper is None and subjects.count is None:
             if self.design is None:
                 return Hamiltonian(binned_model, TUNING), binned
-            fewest = np.bincount(subjects.cause[subjects.event], subjects.weights[subjects.event], self.layout.causes).min()
+            fewest = np.bincount(
+                subjects.cause[subjects.event], subjects.weights[subjects.event], self.layout.causes
+            ).min()
             if fewest >= EVENTS_TO_ALTERNATE * len(self.design.terms):
                 return Alternating(TUNING), (inputs, binned)
         return Hamiltonian(hazard_model, TUNING), inputs
@@ -118,7 +179,11 @@ def _one_row_each(subjects: Subjects, design: Design | None) -> tuple[Subjects, 
     """Weights as repeated rows."""
     require_memory(1000 * subjects.weights.sum(), "Repeating the weighted rows", 'Use method="auto".')
     rows = np.arange(len(subjects)).repeat(subjects.weights.astype(int))
-    arrays = {field.name: values[rows] for field in fields(subjects) if isinstance(values := getattr(subjects, field.name), np.ndarray)}
+    arrays = {
+        field.name: values[rows]
+        for field in fields(subjects)
+        if isinstance(values := getattr(subjects, field.name), np.ndarray)
+    }
     repeated = replace(subjects, **arrays | {"weights": np.ones(len(rows))})
     return repeated, design and replace(design, columns=take(design.columns, rows), matrix=design.matrix[rows])
 
@@ -166,7 +231,10 @@ def fit_hazard(
     if method == "gibbs" and subjects.upper is not None:
         subjects, design = _one_row_each(subjects, design)
     with jax.enable_x64(True):
-        prior, kernel = as_pytree(prior) if is_program(prior) else settle(prior, MixturePrior), as_pytree(kernel) if is_program(kernel) else kernel
+        prior, kernel = (
+            as_pytree(prior) if is_program(prior) else settle(prior, MixturePrior),
+            as_pytree(kernel) if is_program(kernel) else kernel,
+        )
         problem, method = _Problem(subjects, design, prior, settings), "prior" if prior_only else method
         is_smooth = kernel is None and subjects.mark is None and not needs_kernel(prior)
         fit = problem.fit_smooth(method) if is_smooth else problem.fit_chosen(kernel, method)

@@ -52,29 +52,50 @@ class _Problem:
             return None
         terms, x = pattern.terms(nodes[inside]), np.zeros((len(nodes), len(pattern.covariates)))
         self.centre = np.average(terms, 0, volumes[inside])
-        check_identified(Design("", {}, list(pattern.covariates), self.centre, terms - self.centre), np.zeros(len(terms), int))
+        check_identified(
+            Design("", {}, list(pattern.covariates), self.centre, terms - self.centre), np.zeros(len(terms), int)
+        )
         self.spread = np.sqrt(np.average((terms - self.centre) ** 2, 0, volumes[inside]))
-        x[inside], at_points = (terms - self.centre) / self.spread, (pattern.terms(pattern.points) - self.centre) / self.spread
+        x[inside], at_points = (
+            (terms - self.centre) / self.spread,
+            (pattern.terms(pattern.points) - self.centre) / self.spread,
+        )
         sums = np.array([at_points[pattern.type == code].sum(0) for code in range(len(pattern.counts))])
         return Effects(Regression(x.T[None], None, self.stretch, len(sums), 0), sums)
 
     def pattern_inputs(self, mixture: Smooth | Chosen, method: str, num_nodes: int) -> PatternInputs:
         pattern, window = self.pattern, Window(self.pattern.region.shape, num_nodes)
-        coordinates, size = pattern.points if window.dimension > 1 else pattern.points[:, 0], bucket(int(pattern.counts.max()))
+        coordinates, size = (
+            pattern.points if window.dimension > 1 else pattern.points[:, 0],
+            bucket(int(pattern.counts.max())),
+        )
         padded = np.stack([pad_pattern(coordinates[pattern.type == code], size) for code in range(len(pattern.counts))])
         points = padded if self.groups else padded[0]
-        return PatternInputs(mixture, self.prior, points, window, self.effects(window.nodes, window.volumes), method == "gibbs")
+        return PatternInputs(
+            mixture, self.prior, points, window, self.effects(window.nodes, window.volumes), method == "gibbs"
+        )
 
-    def result(self, run: Run, kernel: Kernel, measure: Measure, spacing: Host) -> tuple[IntensityFit, list[MixtureDraws]]:
+    def result(
+        self, run: Run, kernel: Kernel, measure: Measure, spacing: Host
+    ) -> tuple[IntensityFit, list[MixtureDraws]]:
         pattern, types = self.pattern, ["mark"] if self.pattern.types else []
         own, coords = {"total": self.totals if types else self.totals[..., 0]}, {"mark": pattern.types} if types else {}
         if pattern.covariates:
             coefficients = np.moveaxis(run.sites["beta"] / (self.stretch * self.spread), 2, -1)
-            own["coefficients"], coords["term"] = coefficients if types else coefficients[..., 0], list(pattern.covariates)
+            own["coefficients"], coords["term"] = (
+                coefficients if types else coefficients[..., 0],
+                list(pattern.covariates),
+            )
         rescale = np.log(flat(self.totals).reshape(-1, *self.groups) / flat(run.sites["_integral"]))
-        mixtures = MixtureDraws.of_members(kernel, replaced(measure, log_weights=measure.log_weights + rescale[..., None]))
-        posterior, stats, notes = labelled(run, self.settings, own, {"total": types, "coefficients": ["term", *types]}, coords)
-        return IntensityFit(posterior, stats, notes | {"total_shape": self.total_shape}, pattern, mixtures, self.centre, spacing), mixtures
+        mixtures = MixtureDraws.of_members(
+            kernel, replaced(measure, log_weights=measure.log_weights + rescale[..., None])
+        )
+        posterior, stats, notes = labelled(
+            run, self.settings, own, {"total": types, "coefficients": ["term", *types]}, coords
+        )
+        return IntensityFit(
+            posterior, stats, notes | {"total_shape": self.total_shape}, pattern, mixtures, self.centre, spacing
+        ), mixtures
 
     def fit_chosen(self, kernel: Any, method: str) -> IntensityFit:
         bounds, volume = self.pattern.region.bounds, np.maximum(self.pattern.counts, 1.0).reshape(self.groups)
@@ -89,27 +110,61 @@ class _Problem:
     def fit_smooth(self, method: str) -> IntensityFit:
         pattern, settings = self.pattern, self.settings
         lattice = lattices.place_lattice(pattern.region.bounds, int(pattern.counts.max()))
-        require_memory(3 * len(pattern.counts) * sum(lattice.sizes) * settings.chains * settings.draws, "The draws", "Ask for fewer, or merge types.")
+        require_memory(
+            3 * len(pattern.counts) * sum(lattice.sizes) * settings.chains * settings.draws,
+            "The draws",
+            "Ask for fewer, or merge types.",
+        )
         edges = [np.concatenate([axis[:1], (axis[1:] + axis[:-1]) / 2, axis[-1:]]) for axis in lattice.nodes]
         centroids, volumes = clipped_cells(edges, pattern.region.polygon)
-        mixture = Smooth(lattices.prior_scales(lattice, volumes.sum(), pattern.counts.reshape(self.groups)), lattice.kernel)
+        mixture = Smooth(
+            lattices.prior_scales(lattice, volumes.sum(), pattern.counts.reshape(self.groups)), lattice.kernel
+        )
 
         def build(run: Run) -> IntensityFit:
-            return self.result(run, *fixed_mixture(lattice.kernel, lattice.locations, flat(run.sites["_mixture"])), lattice.widths[-1])[0]
+            return self.result(
+                run, *fixed_mixture(lattice.kernel, lattice.locations, flat(run.sites["_mixture"])), lattice.widths[-1]
+            )[0]
 
         def watch(sites: dict[str, Host]) -> Host:
             return build(Run(sites, {}, {})).monitored()
 
         if method == "gibbs":
-            return build(sample_by(method, pattern_model, self.pattern_inputs(mixture, method, len(volumes)), settings, max(1, len(pattern.points)), watch))
+            return build(
+                sample_by(
+                    method,
+                    pattern_model,
+                    self.pattern_inputs(mixture, method, len(volumes)),
+                    settings,
+                    max(1, len(pattern.points)),
+                    watch,
+                )
+            )
         design = lattices.tabulate(lattice)
-        counts = np.array([lattices.share_to_nodes(pattern.points[pattern.type == code], lattice.nodes) for code in range(len(pattern.counts))])
-        inputs = GriddedInputs(mixture, self.prior, design, counts.reshape(*self.groups, -1), design.transposed(volumes), volumes, self.effects(centroids, volumes))
+        counts = np.array(
+            [
+                lattices.share_to_nodes(pattern.points[pattern.type == code], lattice.nodes)
+                for code in range(len(pattern.counts))
+            ]
+        )
+        inputs = GriddedInputs(
+            mixture,
+            self.prior,
+            design,
+            counts.reshape(*self.groups, -1),
+            design.transposed(volumes),
+            volumes,
+            self.effects(centroids, volumes),
+        )
         if method == "auto":
             run = run_chains(Hamiltonian(gridded_model, TUNING, ("mu", "mu_base")), inputs, settings, watch)
         else:
             run = sample_by(method, gridded_model, inputs, settings, len(pattern.points), watch)
-        return build(run._replace(notes={"method": "hmc", "num_nodes": len(volumes), "num_cells": sum(lattice.sizes)} | run.notes))
+        return build(
+            run._replace(
+                notes={"method": "hmc", "num_nodes": len(volumes), "num_cells": sum(lattice.sizes)} | run.notes
+            )
+        )
 
 
 def fit_intensity(
@@ -149,9 +204,19 @@ def fit_intensity(
     check_method(method, ("auto", "nuts", "gibbs"))
     pattern = read_pattern(points, window, exposure, covariates, mark, on_invalid)
     with jax.enable_x64(True):
-        prior, kernel = as_pytree(prior) if is_program(prior) else settle(prior, MixturePrior), as_pytree(kernel) if is_program(kernel) else kernel
-        problem, method = _Problem(pattern, prior, positive("total_shape", total_shape), settings), "prior" if prior_only else method
-        fit = problem.fit_smooth(method) if kernel is None and not needs_kernel(prior) else problem.fit_chosen(kernel, method)
+        prior, kernel = (
+            as_pytree(prior) if is_program(prior) else settle(prior, MixturePrior),
+            as_pytree(kernel) if is_program(kernel) else kernel,
+        )
+        problem, method = (
+            _Problem(pattern, prior, positive("total_shape", total_shape), settings),
+            "prior" if prior_only else method,
+        )
+        fit = (
+            problem.fit_smooth(method)
+            if kernel is None and not needs_kernel(prior)
+            else problem.fit_chosen(kernel, method)
+        )
     if not prior_only:
         fit.check()
     return fit

@@ -53,13 +53,19 @@ def place_lattice(bounds: Host, points: int) -> Lattice:
     """More points earn narrower bumps. Centres run one width past each edge, so the prior does not sag there."""
     extent, dimension = np.ptp(bounds, axis=1), len(bounds)
     unit = np.full(dimension, extent.max()) if extent.max() <= _MOST_ASPECT * extent.min() else extent
-    cells = np.clip(_CELLS_PER_POINT[dimension - 1] * bucket(points, steps=2), _FEWEST_CELLS[dimension - 1], MOST_CELLS[dimension - 1])
+    cells = np.clip(
+        _CELLS_PER_POINT[dimension - 1] * bucket(points, steps=2),
+        _FEWEST_CELLS[dimension - 1],
+        MOST_CELLS[dimension - 1],
+    )
     narrowest = (np.prod(extent / unit) / cells) ** (1 / dimension) / SPACING * unit
     widths = [multiple * narrowest for multiple, *_ in LEVELS]
 
     def centres(width: Host) -> list[Host]:
         counts = np.round((extent / width + 2) / SPACING + 1e-6).astype(int) + 1
-        return [np.linspace(low - w, high + w, count) for (low, high), w, count in zip(bounds, width, counts, strict=True)]
+        return [
+            np.linspace(low - w, high + w, count) for (low, high), w, count in zip(bounds, width, counts, strict=True)
+        ]
 
     counts = np.ceil(np.maximum(NODES_PER_WIDTH * extent / widths[-1], _FEWEST_NODES[dimension - 1]) - 1e-6).astype(int)
     nodes = [np.linspace(*ends, count + 1) for ends, count in zip(bounds, counts, strict=True)]
@@ -69,7 +75,12 @@ def place_lattice(bounds: Host, points: int) -> Lattice:
 @jax.jit
 def _gaussians(widths: list[Host], centres: list[list[Host]], nodes: list[Host]) -> Separable:
     levels = zip(widths, centres, strict=True)
-    return Separable(tuple(tuple(Gaussian(w)(at[:, None], y) for w, y, at in zip(width, axes, nodes, strict=True)) for width, axes in levels))
+    return Separable(
+        tuple(
+            tuple(Gaussian(w)(at[:, None], y) for w, y, at in zip(width, axes, nodes, strict=True))
+            for width, axes in levels
+        )
+    )
 
 
 def tabulate(lattice: Lattice) -> Separable:
@@ -79,7 +90,9 @@ def tabulate(lattice: Lattice) -> Separable:
 def _trend(lattice: Lattice) -> Trend:
     """Cosines, down to the shortest wave that the widest bumps can follow, with s.d. falling as frequency rises."""
     extent = np.array([np.ptp(axis) for axis in lattice.nodes])
-    waves = [np.arange(max(2, int(length / width / 2))) for length, width in zip(extent, lattice.widths[0], strict=True)]
+    waves = [
+        np.arange(max(2, int(length / width / 2))) for length, width in zip(extent, lattice.widths[0], strict=True)
+    ]
 
     def cosines(axis: int, centres: Host) -> Host:
         place = np.clip((centres - lattice.nodes[axis][0]) / extent[axis], 0, 1)
@@ -103,7 +116,9 @@ def prior_scales(lattice: Lattice, volume: float, counts: Host) -> Scales:
 def share_to_nodes(points: Host, nodes: list[Host]) -> Host:
     """Counts by node, flattened, with each point shared among the corners of its cell."""
     shape = tuple(map(len, nodes))
-    position = np.column_stack([np.interp(column, axis, np.arange(len(axis))) for column, axis in zip(points.T, nodes, strict=True)])
+    position = np.column_stack(
+        [np.interp(column, axis, np.arange(len(axis))) for column, axis in zip(points.T, nodes, strict=True)]
+    )
     corner, counts = np.minimum(position.astype(int), np.array(shape) - 2), np.zeros(math.prod(shape))
     for offset in itertools.product((0, 1), repeat=len(shape)):
         shares = reduce(np.multiply, (1 - np.abs(position - corner - offset)).T)

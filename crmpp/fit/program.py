@@ -45,19 +45,29 @@ class _Replay:
     def trace(self, draw: dict[str, Any]) -> dict[str, Any]:
         def supply(site: dict[str, Any]) -> Any:
             if is_latent(site) and site["name"] not in draw:
-                raise ValueError(f"The run has no draws of {site['name']!r}. Pass the arguments that mcmc.run was given.")
+                raise ValueError(
+                    f"The run has no draws of {site['name']!r}. Pass the arguments that mcmc.run was given."
+                )
             return draw[site["name"]] if is_latent(site) else None
 
-        return dict(handlers.trace(handlers.substitute(self.model, substitute_fn=supply)).get_trace(*self.args, **self.kwargs))
+        return dict(
+            handlers.trace(handlers.substitute(self.model, substitute_fn=supply)).get_trace(*self.args, **self.kwargs)
+        )
 
     def observed(self, draw: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The law and value of each survival site. Several sites are competing causes."""
-        sites = {name: site for name, site in self.trace(draw).items() if site["type"] == "sample" and site["is_observed"]}
+        sites = {
+            name: site for name, site in self.trace(draw).items() if site["type"] == "sample" and site["is_observed"]
+        }
         laws = {name: (unwrapped(site["fn"]), site["value"]) for name, site in sites.items()}
         found = {name: pair for name, pair in laws.items() if isinstance(pair[0], NeutralToTheRight | RowLaw)}
-        if len({(type(law), jnp.shape(value)) for law, value in found.values()}) != 1 or any(sites[name]["scale"] is not None for name in found):
-            raise ValueError("fit_from_mcmc needs a program that observes NeutralToTheRight, MixtureHazard or PanelCounts: "
-                             "one unscaled site, or one of the same kind and rows for each cause.")
+        if len({(type(law), jnp.shape(value)) for law, value in found.values()}) != 1 or any(
+            sites[name]["scale"] is not None for name in found
+        ):
+            raise ValueError(
+                "fit_from_mcmc needs a program that observes NeutralToTheRight, MixtureHazard or PanelCounts: "
+                "one unscaled site, or one of the same kind and rows for each cause."
+            )
         return found
 
 
@@ -73,7 +83,13 @@ def _factorise(replay: _Replay, draws: dict[str, Host], rows: int) -> tuple[Host
     """Every draw's log risks as factors (row, term) times coefficients (draw, term, cause), without storing them all."""
 
     def log_risks(draw: dict[str, Array]) -> Array:
-        return jnp.stack([jnp.broadcast_to(0.0 if law.log_risk is None else law.log_risk, (rows,)) for law, _ in replay.observed(draw).values()], 1)
+        return jnp.stack(
+            [
+                jnp.broadcast_to(0.0 if law.log_risk is None else law.log_risk, (rows,))
+                for law, _ in replay.observed(draw).values()
+            ],
+            1,
+        )
 
     total, size = len(draws["_key"]), max(1, _VALUES_AT_ONCE // rows)
     first = _map(log_risks, jax.tree.map(lambda leaf: leaf[:: max(1, total // _BASIS_DRAWS)], draws), size)
@@ -102,7 +118,9 @@ def _subjects(observed: dict[str, tuple[Any, Any]]) -> Subjects:
         extra = {"entry": data.entry if data.has_entry else None}
     else:
         value = np.array(value, float)
-        time = value[:, 0] if law.event_shape else np.asarray(law.stop, float) if isinstance(law, PanelCounts) else value
+        time = (
+            value[:, 0] if law.event_shape else np.asarray(law.stop, float) if isinstance(law, PanelCounts) else value
+        )
         rows, batch = (len(value),), law.measure.batch_shape
         if value.ndim != 1 + len(law.event_shape) or len(batch) > 1:
             raise ValueError("fit_from_mcmc needs the rows along one axis, and the measures along at most one.")
@@ -110,20 +128,36 @@ def _subjects(observed: dict[str, tuple[Any, Any]]) -> Subjects:
         def column(values: Any) -> Host:
             return np.broadcast_to(np.asarray(values, float), rows)
 
-        upper = None if getattr(law, "upper", None) is None else np.nan_to_num(column(law.upper), nan=np.inf, posinf=np.inf)
-        events = [value > 0] if isinstance(law, PanelCounts) else [(column(each.event) > 0) & (upper is None or upper < np.inf) for each in laws]
+        upper = (
+            None if getattr(law, "upper", None) is None else np.nan_to_num(column(law.upper), nan=np.inf, posinf=np.inf)
+        )
+        events = (
+            [value > 0]
+            if isinstance(law, PanelCounts)
+            else [(column(each.event) > 0) & (upper is None or upper < np.inf) for each in laws]
+        )
         stratum = column(np.arange(batch[0] if batch else 1) if law.stratum is None else law.stratum).astype(int)
         time, weights, marks = column(time), column(law.weights), value[:, 1:] if law.event_shape else None
-        extra = {"entry": column(law.entry) if np.any(law.entry) else None, "upper": upper, "count": value if isinstance(law, PanelCounts) else None}
+        extra = {
+            "entry": column(law.entry) if np.any(law.entry) else None,
+            "upper": upper,
+            "count": value if isinstance(law, PanelCounts) else None,
+        }
     if (np.sum(events, 0) > 1).any():
-        raise ValueError("Several survival sites are read as competing causes, but some rows have an event in more than one.")
-    subjects = Subjects(time, np.where(np.any(events, 0), np.argmax(events, 0), -1), weights, stratum, np.arange(len(time)), **extra)
+        raise ValueError(
+            "Several survival sites are read as competing causes, but some rows have an event in more than one."
+        )
+    subjects = Subjects(
+        time, np.where(np.any(events, 0), np.argmax(events, 0), -1), weights, stratum, np.arange(len(time)), **extra
+    )
     subjects.strata = list(range(stratum.max() + 1)) if stratum.any() else None
     if len(laws) > 1:
         subjects.causes = list(observed)
     elif marks is not None and isinstance(law, NeutralToTheRight) and _are_causes(law, marks):
         subjects.cause = np.where(subjects.event, marks, -1).astype(int)
-        subjects.causes = list(range(max(int(marks.max()) + 1, 0 if law.marks is None else len(law.marks.enumerate_support()))))
+        subjects.causes = list(
+            range(max(int(marks.max()) + 1, 0 if law.marks is None else len(law.marks.enumerate_support())))
+        )
     elif marks is not None:
         subjects.mark = np.nan_to_num(marks.reshape(len(time), -1))
     return subjects
@@ -138,13 +172,23 @@ def _are_causes(law: NeutralToTheRight, marks: Host) -> bool:
 def _step_baseline(replay: _Replay, draws: dict[str, Host], observed: dict[str, tuple[Any, Any]]) -> Baseline:
     def paths(draw: dict[str, Array]) -> list[Any]:
         key = jax.random.wrap_key_data(draw["_key"])
-        return [law.sample_posterior(jax.random.fold_in(key, cause)) for cause, (law, _) in enumerate(replay.observed(draw).values())]
+        return [
+            law.sample_posterior(jax.random.fold_in(key, cause))
+            for cause, (law, _) in enumerate(replay.observed(draw).values())
+        ]
 
     laws = [law for law, _ in observed.values()]
     size = len(laws[0].data) + 300 * laws[0].data.num_strata
-    require_memory(2 * len(draws["_key"]) * len(laws) * (size - len(laws[0].data) + len(laws[0].data.deaths.blocks)), "Draws of the baseline", "Thin the run.")
+    require_memory(
+        2 * len(draws["_key"]) * len(laws) * (size - len(laws[0].data) + len(laws[0].data.deaths.blocks)),
+        "Draws of the baseline",
+        "Thin the run.",
+    )
     found = _map(paths, draws, int(np.clip(_VALUES_AT_ONCE // 8 // size, 1, 128)))
-    causes = [step_measures(jax.device_get(law.data), each, law.marks is not None) for law, each in zip(laws, found, strict=True)]
+    causes = [
+        step_measures(jax.device_get(law.data), each, law.marks is not None)
+        for law, each in zip(laws, found, strict=True)
+    ]
     return StepBaseline([list(measures) for measures in zip(*causes, strict=True)])
 
 
@@ -169,28 +213,51 @@ def fit_from_mcmc(mcmc: MCMC, *args: Any, coefficients: str = "beta", seed: int 
     if model is None or mcmc.last_state is None:
         raise ValueError("fit_from_mcmc needs an MCMC that has been run, on a kernel that was given a model.")
     sites, replay = jax.device_get(mcmc.get_samples(group_by_chain=True)), _Replay(model, args, kwargs)
-    fields = {name.rsplit(".", 1)[-1]: values for name, values in jax.device_get(mcmc.get_extra_fields(group_by_chain=True)).items()}
+    fields = {
+        name.rsplit(".", 1)[-1]: values
+        for name, values in jax.device_get(mcmc.get_extra_fields(group_by_chain=True)).items()
+    }
     shape = mcmc.num_chains, mcmc.num_samples // mcmc.thinning
-    draws = flat(sites) | {"_key": np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), shape[0] * shape[1])))}
+    draws = flat(sites) | {
+        "_key": np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), shape[0] * shape[1])))
+    }
     first = jax.tree.map(lambda leaf: leaf[0], draws)
     observed = replay.observed(first)
     subjects = _subjects(observed)
     factors, scores = _factorise(replay, draws, len(subjects))
-    notes = {"chains": shape[0], "draws": shape[1], "seed": seed, "method": type(mcmc.sampler).__name__, "divergences": int(np.sum(fields.get("diverging", 0)))}
+    notes = {
+        "chains": shape[0],
+        "draws": shape[1],
+        "seed": seed,
+        "method": type(mcmc.sampler).__name__,
+        "divergences": int(np.sum(fields.get("diverging", 0))),
+    }
     if isinstance(next(iter(observed.values()))[0], NeutralToTheRight):
         baseline = _step_baseline(replay, draws, observed)
     else:
         baseline = _mixture_baseline(replay, draws, subjects)
         if "overflow" not in fields:
-            notes["inaccuracies"] = inaccuracies([m for causes in baseline.measures for m in causes], subjects.box, subjects.num_events.sum())
+            notes["inaccuracies"] = inaccuracies(
+                [m for causes in baseline.measures for m in causes], subjects.box, subjects.num_events.sum()
+            )
     measures = {law.measure.name for law, _ in observed.values() if isinstance(law, RowLaw)}
     hidden = {f"{name}{part}" for name in measures for part in MEASURE_SITES}
-    shown = {"coefficients" if name == coefficients else name: np.asarray(v) for name, v in sites.items() if name not in hidden}
+    shown = {
+        "coefficients" if name == coefficients else name: np.asarray(v)
+        for name, v in sites.items()
+        if name not in hidden
+    }
     dims, coords = {}, {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])}
     if "coefficients" in shown and shown["coefficients"].ndim <= 3:
         shown["coefficients"], dims["coefficients"] = shown["coefficients"].reshape(*shape, -1), ["term"]
     terms = {"term": [f"{coefficients}[{i}]" for i in range(shown["coefficients"].shape[-1])]} if dims else {}
     stats = as_dataset({name: values for name, values in fields.items() if np.ndim(values) == 2}, None, coords)
-    fit = SurvivalFit(as_dataset(shown, dims, coords | terms), stats, notes, Sample(subjects, Effects(scores), None, factors), baseline)
+    fit = SurvivalFit(
+        as_dataset(shown, dims, coords | terms),
+        stats,
+        notes,
+        Sample(subjects, Effects(scores), None, factors),
+        baseline,
+    )
     fit.check()
     return fit

@@ -29,14 +29,22 @@ def blurs(kernel: Kernel, locations: Host, widths: Host, weights: Host, box: Hos
     factors = kernel.factors if isinstance(kernel, Product) else (kernel,)
     locations, widths = (np.array(part).reshape(len(weights), -1) for part in (locations, widths))
     with jax.enable_x64(True):
-        found = [_blur(jax.tree.map(np.array, k), locations[:, a], widths[:, a], np.array(weights), np.array(box[a])) for a, k in enumerate(factors)]
-    return np.array([float(blur) / (MOST_BLUR if k.is_smooth else MOST_STEP_BLUR) for blur, k in zip(found, factors, strict=True)])
+        found = [
+            _blur(jax.tree.map(np.array, k), locations[:, a], widths[:, a], np.array(weights), np.array(box[a]))
+            for a, k in enumerate(factors)
+        ]
+    return np.array(
+        [float(blur) / (MOST_BLUR if k.is_smooth else MOST_STEP_BLUR) for blur, k in zip(found, factors, strict=True)]
+    )
 
 
 def coarseness(mixture: MixtureDraws, box: Host) -> Host:
     """`blurs` for the median of some draws."""
     some = [mixture.subset(slice(draw, draw + 1)) for draw in np.linspace(0, len(mixture) - 1, 9).astype(int)]
-    parts = [jax.tree.map(lambda leaf: leaf[0], (each.kernel, each.locations, each.widths, np.exp(each.log_weights))) for each in some]
+    parts = [
+        jax.tree.map(lambda leaf: leaf[0], (each.kernel, each.locations, each.widths, np.exp(each.log_weights)))
+        for each in some
+    ]
     return np.median([blurs(*part, box) for part in parts], 0)
 
 
@@ -44,12 +52,20 @@ def _inaccuracies(mixture: MixtureDraws, box: Host, events: float) -> list[str]:
     is_cell = (mixture.widths[0].reshape(mixture.log_weights.shape[1], -1) > 0).any(1)
     if is_cell.all():
         factor = coarseness(mixture, box).max()
-        return [f"the cells are too coarse for this kernel; use {factor:.1f} times as many along each axis"] if factor > 1.1 else []
+        return (
+            [f"the cells are too coarse for this kernel; use {factor:.1f} times as many along each axis"]
+            if factor > 1.1
+            else []
+        )
     if not is_cell.any():
         return []
     weights = np.exp(mixture.log_weights - mixture.log_weights.max(1, keepdims=True))
     smallest = np.median(weights[:, ~is_cell].min(1) / weights.sum(1))
-    return ["the series is too short, as its last atom still explains events; raise num_jumps"] if smallest * events > _MOST_EVENTS_IN_LAST_ATOM else []
+    return (
+        ["the series is too short, as its last atom still explains events; raise num_jumps"]
+        if smallest * events > _MOST_EVENTS_IN_LAST_ATOM
+        else []
+    )
 
 
 def inaccuracies(mixtures: list[MixtureDraws], box: Host, events: float) -> list[str]:

@@ -1,7 +1,6 @@
 """`fit_survival`."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,11 +12,17 @@ from numpyro import handlers
 
 from crmpp.fit.centring import fit_weibull
 from crmpp.fit.common import Layout, check_method, flat, read_settings
+from crmpp.fit.effects import (
+    has_small_strata,
+    parameters,
+    partial_likelihood_limit,
+    sample_effects,
+    starting_point,
+    work_per_draw,
+)
 from crmpp.frames.subjects import Subjects, is_interval, read_subjects
-from crmpp.infer.chains import NoUTurn, Run, Settings, run_chains
-from crmpp.infer.independent import BatchedMetropolis, sample_prior
-from crmpp.infer.laplace import MOST_DIMENSIONS, Laplace
-from crmpp.infer.target import Target
+from crmpp.infer.chains import Run, Settings
+from crmpp.infer.independent import sample_prior
 from crmpp.infer.workers import as_key, key_data
 from crmpp.levy import BetaProcess
 from crmpp.levy.local import as_pytree
@@ -25,7 +30,7 @@ from crmpp.likelihoods.neutral.continuous import HORIZON
 from crmpp.likelihoods.neutral.law import HazardPath
 from crmpp.models.neutral import NeutralInputs, neutral_model
 from crmpp.models.priors import SurvivalPrior, is_program, settle
-from crmpp.numerics.arrays import Host, replaced
+from crmpp.numerics.arrays import Host
 from crmpp.observations.checks import require_memory
 from crmpp.observations.deaths import MOST_EXACT_TIMES
 from crmpp.observations.survival import SurvivalData
@@ -34,7 +39,6 @@ from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.steps import StepBaseline, step_measures
 
 _BASELINE_STREAM = 4
-_SERIES_MARGIN = 6
 _EAGER_VALUES = 4e7  # a baseline with more values than this waits until it is asked for
 
 
@@ -46,13 +50,11 @@ class _DrawPath:
 
     def __call__(self, inputs: NeutralInputs, draw: tuple[Array, dict[str, Array]]) -> HazardPath:
         law, key = handlers.substitute(neutral_model, draw[1])(inputs), as_key(draw[0])
-        return law.sample_prior(key, self.num_jumps) if self.prior_only else law.sample_posterior(key, self.num_jumps, self.remainder)
-
-
-def _starting_point(inputs: NeutralInputs, key: Array) -> Array:
-    """Hyperparameters at their prior medians, and no effects."""
-    target = Target(neutral_model, (inputs,))
-    return target.flatten({name: value * (name != "beta") for name, value in target.unflatten(target.prior_median(as_key(key))).items()})
+        return (
+            law.sample_prior(key, self.num_jumps)
+            if self.prior_only
+            else law.sample_posterior(key, self.num_jumps, self.remainder)
+        )
 
 
 def _choose_path(inputs: NeutralInputs, prior_only: bool) -> _DrawPath:
@@ -89,81 +91,52 @@ class _Problem:
         self.keys = key_data(settings.seed, _BASELINE_STREAM, settings.chains * settings.draws)
         fixed = len(data.deaths.blocks if data.atoms is None else data.atoms.count)
         self.path_size = fixed + layout.num_groups * (3 * self.draw_path.num_jumps + 200 * self.draw_path.remainder)
-        by_quadrature = is_program(prior) or getattr(prior.levy, "near_gamma", 0) is None
-        self.work = len(data) * (30 if by_quadrature else 1)
-        self.path_batch = settings.workers.batching(self.work + self.path_size, len(self.keys))
+        self.path_batch = settings.workers.batching(work_per_draw(self.inputs) + self.path_size, len(self.keys))
         self.is_eager = self.path_size * len(self.keys) <= _EAGER_VALUES
 
     @cached_property
     def shared(self) -> NeutralInputs:
         return self.settings.workers.share(self.inputs)  # type: ignore[no-any-return]
 
-    def _start(self) -> Host:
-        regression = self.inputs.regression
-        if is_program(self.inputs.prior):
-            return self.settings.workers.map(_starting_point, self.shared, self.keys[:1], self.settings.workers.whole(1))[0]
-        return np.zeros(0 if regression.x is None else regression.causes * regression.x.shape[1])
-
-    def _use_series_only(self, flag: bool) -> None:
-        deaths = self.inputs.data.deaths
-        data = replaced(self.inputs.data, deaths=deaths._replace(tied=deaths.tied and replaced(deaths.tied, series_only=flag)))
-        self.shared = self.settings.workers.share(self.inputs._replace(data=data))
-
-    def _by_metropolis(self, start: Host, strict: bool, wanted: bool) -> tuple[Laplace, Run | None]:
-        if self.is_eager and wanted and not is_program(self.inputs.prior):
-            example = self.keys, {"beta": start.reshape(1, self.layout.causes, -1)}
-            self.settings.workers.prepare(self.draw_path, self.shared, example, self.path_batch)
-        metropolis = BatchedMetropolis(neutral_model, self.shared, self.settings, self.work)
-        frame = metropolis.approximate(start)
-        return frame, metropolis.run(frame, strict) if wanted else None
-
-    def _optimistically(self, start: Host) -> Run | None:
-        """Metropolis without compiling the quadrature for ties, if they leave so many at risk that it should not be needed."""
-        tied = self.inputs.data.deaths.tied
-        if tied is None or self.work > len(self.inputs.data) or (tied.times.survivors < _SERIES_MARGIN * (tied.times.count + 3))[tied.times.count > 0].any():
-            return None
-        self._use_series_only(True)
-        with suppress(FloatingPointError):
-            if run := self._by_metropolis(start, strict=True, wanted=True)[1]:
-                return run
-        self._use_series_only(False)
-        return None
+    def _offer(self, shared: NeutralInputs) -> None:
+        """Take the first stage's inputs, and compile the second stage while the first runs."""
+        self.shared, x = shared, self.inputs.regression.x
+        if self.is_eager and x is not None and not is_program(self.inputs.prior):
+            example = self.keys, {"beta": np.zeros((1, self.layout.causes, x.shape[1]))}
+            self.settings.workers.prepare(self.draw_path, shared, example, self.path_batch)
 
     def sample(self, method: str) -> Run:
-        settings, has_frailty, start, frame = self.settings, self.inputs.regression.cluster is not None, self._start(), None
-        if not len(start) and not has_frailty:
+        start = starting_point(self.inputs, self.settings)
+        if not len(start) and self.inputs.regression.cluster is None:
             return Run({}, {}, {"method": "exact"})
         if self.draw_path.prior_only:
-            return sample_prior(neutral_model, self.inputs, settings)
-        if len(start) <= MOST_DIMENSIONS and not has_frailty:
-            if method == "auto" and (run := self._optimistically(start)):
-                return run
-            frame, run = self._by_metropolis(start, strict=False, wanted=method == "auto")
-            if run:
-                return run
-        sampler = NoUTurn(neutral_model, 400 if frame is None else 200, 0.9, is_program(self.inputs.prior) and not has_frailty)
-        run = run_chains(sampler, (self.inputs, frame), settings, _parameters)
-        return run._replace(notes=run.notes | {"method": "nuts"})
+            return sample_prior(neutral_model, self.inputs, self.settings)
+        if not has_small_strata(self.inputs):
+            return sample_effects(self.inputs, start, method, self.settings, self._offer)
+        run = sample_effects(partial_likelihood_limit(self.inputs), start, method, self.settings, lambda shared: None)
+        return run._replace(notes=run.notes | {"effects_from": "partial likelihood"})
 
     def baseline(self, sites: dict[str, Host]) -> StepBaseline:
         data, prior, strata = self.inputs.data, self.inputs.prior, self.layout.subjects.num_strata
-        require_memory(2 * self.path_size * len(self.keys), "Draws of the baseline", "Ask for fewer draws, or merge strata.")
-        paths = self.settings.workers.map(self.draw_path, self.shared, (self.keys, sites), self.path_batch, "drawing the baseline")
+        require_memory(
+            2 * self.path_size * len(self.keys), "Draws of the baseline", "Ask for fewer draws, or merge strata."
+        )
+        paths = self.settings.workers.map(
+            self.draw_path, self.shared, (self.keys, sites), self.path_batch, "drawing the baseline"
+        )
         measures = step_measures(data, paths, is_program(prior) or prior.marks is not None)
         return StepBaseline([measures[stratum::strata] for stratum in range(strata)])
-
-
-def _parameters(sites: dict[str, Host]) -> Host:
-    """The columns that must converge. The baseline is drawn exactly, so it follows them."""
-    read = [values for name, values in sites.items() if name not in ("frailty_root", "frailty_base", "log_frailty")]
-    return np.concatenate([values.reshape(*values.shape[:2], -1) for values in read], -1)
 
 
 def _separate_causes(subjects: Subjects, has_effects: bool) -> int:
     """How many measures the causes get: one between them, unless effects differ by cause or times must be pooled."""
     if subjects.causes is None:
         return 1
-    return len(subjects.causes) if has_effects or len(np.unique(subjects.time[subjects.event])) > 2 * MOST_EXACT_TIMES else 1
+    return (
+        len(subjects.causes)
+        if has_effects or len(np.unique(subjects.time[subjects.event])) > 2 * MOST_EXACT_TIMES
+        else 1
+    )
 
 
 def fit_survival(
@@ -217,7 +190,9 @@ def fit_survival(
     subjects, design = read_subjects(data, arguments)
     layout = Layout(subjects, design, _separate_causes(subjects, design is not None or frailty is not None))
     with jax.enable_x64(True):
-        problem = _Problem(layout, as_pytree(prior) if is_program(prior) else settle(prior, SurvivalPrior), settings, prior_only)
+        problem = _Problem(
+            layout, as_pytree(prior) if is_program(prior) else settle(prior, SurvivalPrior), settings, prior_only
+        )
         run = problem.sample(method)
     sites = flat(run.sites)
     effects, pooled = layout.effects(sites, chains * draws), problem.inputs.data.deaths
@@ -230,5 +205,5 @@ def fit_survival(
     else:
         fit.defer_baseline(lambda: problem.baseline(sites))
     if run.notes["method"] == "nuts":
-        fit.check(_parameters(run.sites))
+        fit.check(parameters(run.sites))
     return fit

@@ -29,7 +29,10 @@ def read_covariates(table: Table, covariates: Any) -> tuple[str, Columns]:
         if name not in names:
             raise table.missing_column(name, "covariates")
     coded = [re.match(r"C\(`?([^`,)]*)", factor) for factor in factors(formula, "python")]
-    categorical, columns = {match[1] for match in coded if match}, {name: table.column(name, "covariates") for name in names}
+    categorical, columns = (
+        {match[1] for match in coded if match},
+        {name: table.column(name, "covariates") for name in names},
+    )
     return formula, {
         name: as_categories(series) if name in categorical else as_variable(series, table.labels)
         for name, series in columns.items()
@@ -38,11 +41,15 @@ def read_covariates(table: Table, covariates: Any) -> tuple[str, Columns]:
 
 def missing_values(name: str, column: Host | Categories) -> Problem:
     rows = column.codes < 0 if isinstance(column, Categories) else ~np.isfinite(column)
-    return Problem(rows, f"{name} is missing" + ("" if isinstance(column, Categories) else " or infinite"), "Fill it in.")
+    return Problem(
+        rows, f"{name} is missing" + ("" if isinstance(column, Categories) else " or infinite"), "Fill it in."
+    )
 
 
 def take(columns: Columns, rows: Host) -> Columns:
-    return {name: column.take(rows) if isinstance(column, Categories) else column[rows] for name, column in columns.items()}
+    return {
+        name: column.take(rows) if isinstance(column, Categories) else column[rows] for name, column in columns.items()
+    }
 
 
 def _frame(columns: Columns) -> pd.DataFrame:
@@ -96,16 +103,26 @@ def _materialise(spec: Any, columns: Columns) -> Any:
 def build_design(formula: str, columns: Columns, weights: Host, labels: Host) -> Design:
     for name, column in columns.items():
         if isinstance(column, Categories):
-            require_memory(4 * len(weights) * len(column.levels), f"{len(column.levels)} levels of {name}", "Use frailty=.")
+            require_memory(
+                4 * len(weights) * len(column.levels), f"{len(column.levels)} levels of {name}", "Use frailty=."
+            )
             if len(column.levels) == 1:
                 raise ValueError(f"{name} is constant, so its effect cannot be estimated. Leave it out of covariates.")
     if not columns:
-        raise ValueError(f"The formula {formula!r} uses no column of the data. Leave covariates out, or check the names.")
+        raise ValueError(
+            f"The formula {formula!r} uses no column of the data. Leave covariates out, or check the names."
+        )
     encoded = _materialise(formula, columns)
     names = list(encoded.model_spec.column_names)
     kept = [index for index, name in enumerate(names) if name != "Intercept"]
     matrix, terms = np.asarray(encoded, float)[:, kept], [names[index] for index in kept]
-    refuse([Problem(~np.isfinite(values), f"{term} is not finite", "Check for the log of 0.") for term, values in zip(terms, matrix.T, strict=True)], labels)
+    refuse(
+        [
+            Problem(~np.isfinite(values), f"{term} is not finite", "Check for the log of 0.")
+            for term, values in zip(terms, matrix.T, strict=True)
+        ],
+        labels,
+    )
     centre = weights @ matrix / weights.sum()
     design = Design(formula, columns, terms, centre, matrix - centre)
     vars(design)["_spec"] = encoded.model_spec
@@ -125,13 +142,17 @@ def check_identified(design: Design, stratum: Host) -> None:
     spread = np.sqrt(np.diag(gram))
     constant = spread <= 1e-12 * np.sqrt(len(within)) * (np.abs(design.centre) + np.abs(design.matrix).max(0))
     if constant.any():
-        raise ValueError(f"These terms are constant{' within strata' if stratum.any() else ''}, so their effects cannot "
-                         f"be estimated: {listing(np.array(design.terms)[constant])}. Leave them out of covariates.")
+        raise ValueError(
+            f"These terms are constant{' within strata' if stratum.any() else ''}, so their effects cannot "
+            f"be estimated: {listing(np.array(design.terms)[constant])}. Leave them out of covariates."
+        )
     eigenvalues, vectors = np.linalg.eigh(gram / np.outer(spread, spread))
     involved = (np.abs(vectors[:, eigenvalues < 1e-10]) > 1e-4).any(1)
     if involved.any():
-        raise ValueError(f"These terms are collinear{' with the strata' if stratum.any() else ''}: "
-                         f"{listing(np.array(design.terms)[involved])}. Leave one of them out of covariates.")
+        raise ValueError(
+            f"These terms are collinear{' with the strata' if stratum.any() else ''}: "
+            f"{listing(np.array(design.terms)[involved])}. Leave one of them out of covariates."
+        )
 
 
 def warn_about_empty_groups(design: Design, had_event: Host, what: str) -> None:
@@ -142,4 +163,7 @@ def warn_about_empty_groups(design: Design, had_event: Host, what: str) -> None:
             column = as_categories(pd.Series(column))
         empty = [level for code, level in enumerate(column.levels) if not had_event[column.codes == code].any()]
         if empty:
-            warnings.warn(f"There are no {what} where {name} is {listing(empty)}, so only the prior keeps that effect finite.", stacklevel=4)
+            warnings.warn(
+                f"There are no {what} where {name} is {listing(empty)}, so only the prior keeps that effect finite.",
+                stacklevel=4,
+            )

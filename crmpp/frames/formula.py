@@ -5,7 +5,24 @@ import keyword
 import re
 from typing import Any
 
-_FUNCTIONS = {"C", "I", "Q", "bs", "cc", "center", "cr", "cs", "exp", "exp2", "log", "log10", "log2", "poly", "scale", "standardize"}
+_FUNCTIONS = {
+    "C",
+    "I",
+    "Q",
+    "bs",
+    "cc",
+    "center",
+    "cr",
+    "cs",
+    "exp",
+    "exp2",
+    "log",
+    "log10",
+    "log2",
+    "poly",
+    "scale",
+    "standardize",
+}
 _FUNCTIONS |= {f"np.{name}" for name in "abs clip exp log log10 log1p log2 maximum minimum sqrt square where".split()}
 _FUNCTIONS |= {f"contr.{name}" for name in ("diff", "helmert", "poly", "sum", "treatment")} | {"Treatment", "Sum"}
 _SYNTAX = (ast.Expression, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Constant, ast.List, ast.Tuple, ast.Name, ast.keyword,
@@ -21,7 +38,11 @@ def quote_columns(formula: str, names: list[str]) -> tuple[str, list[str]]:
         name = text.strip("`")
         if name in names:
             used[name] = None
-        if name in names and keyword.iskeyword(name) and re.search(r"(\w\(|\{)([^(){}]|\([^()]*\))*$", formula[: match.start()]):
+        if (
+            name in names
+            and keyword.iskeyword(name)
+            and re.search(r"(\w\(|\{)([^(){}]|\([^()]*\))*$", formula[: match.start()])
+        ):
             return f"Q('{name}')"  # inside a call, backticks do not make a keyword usable
         return f"`{name}`" if name in names and not name.isidentifier() else text
 

@@ -60,7 +60,11 @@ def _coordinates(points: Any) -> tuple[Table, list[Any]]:
         table = Table(points, "points")
         return table, [table.column(name, "points") for name in table.names]
     table = Table(points.to_frame() if isinstance(points, pd.Series) else None, "points")
-    columns = list(np.asarray(points).T) if np.ndim(points) == 2 else [np.atleast_1d(points) if np.ndim(points) == 0 else points]
+    columns = (
+        list(np.asarray(points).T)
+        if np.ndim(points) == 2
+        else [np.atleast_1d(points) if np.ndim(points) == 0 else points]
+    )
     return table, [table.column(column, "points") for column in columns]
 
 
@@ -84,8 +88,10 @@ def points_in(points: Any, region: Region) -> tuple[Host, Table]:
         points = from_days(read_query(points, "datetime", "points"), "datetime") if len(points) else points
     values, kind, table = read_points(points)
     if values.shape[1] != dimension or (len(values) and kind != region.kind):
-        raise ValueError(f"The window has {dimension} axes of {region.kind}s, but the points have {values.shape[1]} "
-                         f"columns of {kind}s. Pass the coordinates alone, with a row for each point.")
+        raise ValueError(
+            f"The window has {dimension} axes of {region.kind}s, but the points have {values.shape[1]} "
+            f"columns of {kind}s. Pass the coordinates alone, with a row for each point."
+        )
     return values, table
 
 
@@ -111,7 +117,9 @@ def _as_grid(name: str, array: xr.DataArray, region: Region) -> Grid:
     axes = [read_query(array[dim].values, region.kind, f"The coordinate {dim} of {name}") for dim in dims]
     for axis, (low, high) in zip(axes, region.bounds, strict=True):
         if len(axis) < 2 or axis[0] - low > axis[1] - axis[0] or high - axis[-1] > axis[-1] - axis[-2]:
-            raise ValueError(f"The grid of {name} does not cover the window. Check its units and the order of its axes.")
+            raise ValueError(
+                f"The grid of {name} does not cover the window. Check its units and the order of its axes."
+            )
     return Grid(axes, array.values.astype(float))
 
 
@@ -136,7 +144,9 @@ class Pattern:
         """The covariates at `points`, shaped (point, term)."""
         columns = np.empty((len(points), len(self.covariates)))
         for column, (name, covariate) in zip(columns.T, self.covariates.items(), strict=True):
-            values = np.asarray(covariate(points if isinstance(covariate, Grid) else self.region.for_users(points)), float)
+            values = np.asarray(
+                covariate(points if isinstance(covariate, Grid) else self.region.for_users(points)), float
+            )
             if values.shape != column.shape or not np.isfinite(values).all():
                 where = listing(points[~np.isfinite(values)].tolist()) if values.shape == column.shape else "each point"
                 raise ValueError(f"The covariate {name} must give one finite number at {where}.")
@@ -170,8 +180,14 @@ def read_pattern(points: Any, window: Any, exposure: Any, covariates: Any, mark:
     region = as_region(window, kind)
     values, table = points_in(points, region)
     missing = np.isnan(values).any(1)
-    problems = [Problem(missing, "A coordinate is missing", "Fill it in."),
-                Problem(~missing & ~region.contains(values), "A point is outside the window", "Check the units, or widen the window.")]
+    problems = [
+        Problem(missing, "A coordinate is missing", "Fill it in."),
+        Problem(
+            ~missing & ~region.contains(values),
+            "A point is outside the window",
+            "Check the units, or widen the window.",
+        ),
+    ]
     types = None if mark is None else as_categories(table.column(mark, "mark"))
     if types is not None:
         problems.append(Problem(types.codes < 0, "mark is missing", "Fill it in."))
@@ -180,7 +196,20 @@ def read_pattern(points: Any, window: Any, exposure: Any, covariates: Any, mark:
     rows = np.flatnonzero(keep)[np.lexsort((*values[keep].T, codes[keep]))]
     types = types.take(rows) if types is not None and len(rows) else None
     covariates = {} if covariates is None else covariates
-    if not isinstance(covariates, Mapping) or not all(callable(c) or isinstance(c, xr.DataArray) for c in covariates.values()):
+    if not isinstance(covariates, Mapping) or not all(
+        callable(c) or isinstance(c, xr.DataArray) for c in covariates.values()
+    ):
         raise TypeError("covariates must map each name to a function of points, or to an xarray.DataArray on a grid.")
-    terms = {str(name): _as_grid(name, c, region) if isinstance(c, xr.DataArray) else c for name, c in covariates.items()}
-    return Pattern(values[rows], codes[rows] if types is None else types.codes, rows, region, float(exposure), types and types.levels, terms, dropped)
+    terms = {
+        str(name): _as_grid(name, c, region) if isinstance(c, xr.DataArray) else c for name, c in covariates.items()
+    }
+    return Pattern(
+        values[rows],
+        codes[rows] if types is None else types.codes,
+        rows,
+        region,
+        float(exposure),
+        types and types.levels,
+        terms,
+        dropped,
+    )

@@ -16,7 +16,16 @@ from crmpp.frames.design import (
     warn_about_empty_groups,
 )
 from crmpp.frames.table import Table, is_blank
-from crmpp.frames.values import Categories, TimeKind, as_categories, as_flags, as_numbers, as_times, as_variable, read_query
+from crmpp.frames.values import (
+    Categories,
+    TimeKind,
+    as_categories,
+    as_flags,
+    as_numbers,
+    as_times,
+    as_variable,
+    read_query,
+)
 from crmpp.numerics.arrays import Host
 from crmpp.observations.checks import Problem, merge_rounding, refuse, time_problems
 
@@ -110,8 +119,10 @@ class _Reader:
         values, kind = as_times(self.series(given, argument), self.table.labels)
         self.kinds |= {kind} if np.isfinite(values).any() else set()
         if kind == "datetime" or len(self.kinds) > 1:
-            raise ValueError(f"{self.names[argument]} holds {kind}s, but times must be all numbers or all timedeltas. "
-                             "To turn dates into durations, subtract each subject's starting date.")
+            raise ValueError(
+                f"{self.names[argument]} holds {kind}s, but times must be all numbers or all timedeltas. "
+                "To turn dates into durations, subtract each subject's starting date."
+            )
         self.note_missing(argument, np.isnan(values) & (not may_be_missing))
         return values
 
@@ -133,19 +144,29 @@ class _Reader:
             if event is not None or count is not None or mark is not None:
                 raise ValueError("With time=(lower, upper) the bounds say it all, so leave out event, count and mark.")
             self.note_missing("time", np.isnan(lower) & np.isnan(upper))
-            self.problems.append(Problem(upper < lower, f"{self.names['upper']} is below {self.names['time']}", "Swap them."))
-            return {"time": np.where(np.isnan(lower), 0.0, lower), "upper": np.where(np.isnan(upper), np.inf, upper), "event": np.isfinite(upper)}
+            self.problems.append(
+                Problem(upper < lower, f"{self.names['upper']} is below {self.names['time']}", "Swap them.")
+            )
+            return {
+                "time": np.where(np.isnan(lower), 0.0, lower),
+                "upper": np.where(np.isnan(upper), np.inf, upper),
+                "event": np.isfinite(upper),
+            }
         stop = self.times(time, "time")
         if count is not None:
             if event is not None or mark is not None:
                 raise ValueError("With count=, leave out event and mark.")
             counts = self.numbers(count, "count")
             wrong = (counts < 0) | np.isinf(counts) | (np.abs(counts - np.round(counts)) > 0)
-            self.problems.append(Problem(wrong, f"{self.names['count']} is not a whole number of at least 0", "Fix it."))
+            self.problems.append(
+                Problem(wrong, f"{self.names['count']} is not a whole number of at least 0", "Fix it.")
+            )
             return {"time": stop, "count": counts, "event": counts > 0}
         if event is None:
-            raise ValueError('Say which rows end in an event, as in event="dead" or event=df.status == 2. '
-                             "If none is censored, pass event=True.")
+            raise ValueError(
+                'Say which rows end in an event, as in event="dead" or event=df.status == 2. '
+                "If none is censored, pass event=True."
+            )
         flags = np.ones(len(stop)) if event is True else as_flags(self.series(event, "event"), self.table.labels)
         if event is not True:
             self.note_missing("event", np.isnan(flags))
@@ -158,7 +179,11 @@ class _Reader:
         columns = [self.series(each, "mark") for each in given]
         self.note_missing("mark", event & np.any([is_blank(column) for column in columns], 0))
         columns = [column.where(event) for column in columns]
-        values = [as_variable(columns[0], self.table.labels)] if len(columns) == 1 else [as_numbers(c, self.table.labels) for c in columns]
+        values = (
+            [as_variable(columns[0], self.table.labels)]
+            if len(columns) == 1
+            else [as_numbers(c, self.table.labels) for c in columns]
+        )
         if isinstance(values[0], Categories):
             return values[0]
         numbers = np.column_stack(values)
@@ -169,7 +194,9 @@ class _Reader:
 
 
 def is_interval(time: Any) -> bool:
-    return isinstance(time, list | tuple) and len(time) == 2 and all(isinstance(t, str) or np.ndim(t) == 1 for t in time)
+    return (
+        isinstance(time, list | tuple) and len(time) == 2 and all(isinstance(t, str) or np.ndim(t) == 1 for t in time)
+    )
 
 
 def _canonical_order(stratum: Host, time: Host, others: Columns) -> Host:
@@ -179,7 +206,9 @@ def _canonical_order(stratum: Host, time: Host, others: Columns) -> Host:
         return order
     fingerprint = np.zeros(len(time), np.uint64)
     for column in others.values():
-        values = np.asarray(column.codes if isinstance(column, Categories) else column, float).reshape(len(time), -1) + 0.0
+        values = (
+            np.asarray(column.codes if isinstance(column, Categories) else column, float).reshape(len(time), -1) + 0.0
+        )
         for bits in values.view(np.uint64).T:
             fingerprint = (fingerprint ^ bits ^ (bits >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
             fingerprint ^= fingerprint >> np.uint64(29)
@@ -215,7 +244,9 @@ def read_subjects(data: Any, arguments: dict[str, Any]) -> tuple[Subjects, Desig
     time, entry = outcome["time"], outcome.get("entry", np.zeros(rows) if "count" in outcome else None)
     is_open = outcome["upper"] > time if "upper" in outcome else np.zeros(rows, bool)
     problems = reader.problems + time_problems(time, event & ~is_open, entry, outcome["weights"], reader.names)
-    keep, dropped = usable_rows(reader.table, problems + [missing_values(*pair) for pair in columns.items()], given("on_invalid", "raise"))
+    keep, dropped = usable_rows(
+        reader.table, problems + [missing_values(*pair) for pair in columns.items()], given("on_invalid", "raise")
+    )
     kind = next(iter(reader.kinds), "number")
     origin = None if given("origin") is None else float(read_query(given("origin"), kind, "origin")[0])
     if origin or (origin == 0 and entry is not None):
@@ -238,7 +269,9 @@ def read_subjects(data: Any, arguments: dict[str, Any]) -> tuple[Subjects, Desig
     design = build_design(formula, take(columns, order), subjects.weights, reader.table.labels[order])
     check_identified(design, subjects.stratum)
     for code, cause in enumerate(subjects.causes or [None]):
-        warn_about_empty_groups(design, subjects.cause == code, "events" if cause is None else f"events of cause {cause!r}")
+        warn_about_empty_groups(
+            design, subjects.cause == code, "events" if cause is None else f"events of cause {cause!r}"
+        )
     return subjects, design
 
 
@@ -253,7 +286,9 @@ def _entry_from(origin: float, outcome: dict[str, Host], keep: Host) -> Host:
 
 def _assemble(columns: dict[str, Any], order: Host) -> Subjects:
     plain = {name: columns.get(name) for name in ("entry", "upper", "count")}
-    subjects = Subjects(columns["time"], columns["event"] - 1, columns["weights"], np.zeros(len(order), int), order, **plain)
+    subjects = Subjects(
+        columns["time"], columns["event"] - 1, columns["weights"], np.zeros(len(order), int), order, **plain
+    )
     if "strata" in columns:
         subjects.stratum, subjects.strata = columns["strata"]
     if "frailty" in columns:

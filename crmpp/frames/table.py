@@ -43,12 +43,16 @@ class Table:
         else:
             frame = nw.from_native(data, eager_only=True, pass_through=True)
             if not isinstance(frame, nw.DataFrame):
-                raise TypeError(f"{name} must be a data frame or a dict of arrays, but is a {type(data).__name__}. "
-                                "Read a file with pandas.read_csv first, and collect a lazy frame.")
+                raise TypeError(
+                    f"{name} must be a data frame or a dict of arrays, but is a {type(data).__name__}. "
+                    "Read a file with pandas.read_csv first, and collect a lazy frame."
+                )
             pairs = [(column.name, column) for column in frame.iter_columns()]
         names = [str(key).strip() for key, _ in pairs]
         self._repeated = {key for key in names if names.count(key) > 1}
-        self._columns = {key: np.atleast_1d(v) if np.isscalar(v) else v for key, (_, v) in zip(names, pairs, strict=True)}
+        self._columns = {
+            key: np.atleast_1d(v) if np.isscalar(v) else v for key, (_, v) in zip(names, pairs, strict=True)
+        }
         self.rows = len(next(iter(self._columns.values()))) if pairs else None
 
     @property
@@ -86,8 +90,10 @@ class Table:
     def _aligned(self, series: pd.Series, has_index: bool, argument: str) -> pd.Series:
         if has_index and self.index is not None and not series.index.equals(self.index):
             if not series.index.is_unique or not self.index.isin(series.index).all():
-                raise ValueError(f"The index of {argument} does not match that of {self.name}. Take it from the same "
-                                 "frame, or pass its .to_numpy() to match rows by position.")
+                raise ValueError(
+                    f"The index of {argument} does not match that of {self.name}. Take it from the same "
+                    "frame, or pass its .to_numpy() to match rows by position."
+                )
             series = series.loc[self.index]
         if series.dtype == bool and series.name in self._columns and len(series) == self.rows:
             # `df.status == 2` is False where status is missing, which would pass for censoring.

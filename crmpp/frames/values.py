@@ -12,13 +12,19 @@ from crmpp.observations.checks import Problem, listing, refuse
 TimeKind = Literal["number", "timedelta", "datetime"]
 
 _DAY = pd.Timedelta(days=1)
-_WORDS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), 1.0) | dict.fromkeys(("0", "0.0", "false", "f", "no", "n"), 0.0)
+_WORDS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), 1.0) | dict.fromkeys(
+    ("0", "0.0", "false", "f", "no", "n"), 0.0
+)
 _NUMBER_LIKE = r"[<>≤≥=~$€£(]*\s*[-+−]?[\d\s.,'’]*\d[\d\s.,]*[%)]?"
 _MOST_SILENT_LEVELS = 30
 
 
 def _plain(series: pd.Series) -> pd.Series:
-    return series.astype(object).infer_objects() if isinstance(series.dtype, pd.CategoricalDtype) else series.infer_objects()
+    return (
+        series.astype(object).infer_objects()
+        if isinstance(series.dtype, pd.CategoricalDtype)
+        else series.infer_objects()
+    )
 
 
 def _text(series: pd.Series) -> pd.Series:
@@ -37,8 +43,10 @@ def _parsed(series: pd.Series) -> tuple[Host, Host]:
 
 def as_numbers(series: pd.Series, labels: Host, other_fix: str = "") -> Host:
     numbers, unread = _parsed(series)
-    fix = ("Write plain numbers such as 1200.5, and leave missing values empty. For decimal commas or grouped digits, "
-           f"give read_csv decimal= or thousands=; for markers of missing values, na_values=. {other_fix}")
+    fix = (
+        "Write plain numbers such as 1200.5, and leave missing values empty. For decimal commas or grouped digits, "
+        f"give read_csv decimal= or thousands=; for markers of missing values, na_values=. {other_fix}"
+    )
     examples = listing(series[unread].unique()[:3].tolist())
     refuse([Problem(unread, f"{series.name} holds text that is not a plain number ({examples})", fix)], labels)
     return numbers
@@ -58,7 +66,9 @@ def as_times(series: pd.Series, labels: Host) -> tuple[Host, TimeKind]:
 
 def read_query(values: Any, kind: TimeKind, argument: str) -> Host:
     """Times that a user asks about, which must be of the kind that was fitted."""
-    listed = pd.Series(list(values) if isinstance(values, list | tuple | range) else np.atleast_1d(values).ravel(), name=argument)
+    listed = pd.Series(
+        list(values) if isinstance(values, list | tuple | range) else np.atleast_1d(values).ravel(), name=argument
+    )
     if kind == "datetime" and pd.api.types.infer_dtype(listed) == "string":
         listed = pd.to_datetime(listed, format="ISO8601")
     numbers, found = as_times(listed, np.arange(len(listed)))
@@ -84,8 +94,10 @@ def as_flags(series: pd.Series, labels: Host) -> Host:
     if wrong.any():
         seen = sorted(series.dropna().unique().tolist(), key=str)
         column = f"df.{series.name}" if str(series.name).isidentifier() else f"df[{series.name!r}]"
-        fix = (f"Its values are {listing(seen)}. Say which is the event, as in event={column} == {seen[-1]!r}; "
-               f"for competing causes, use event={column} > 0 with mark={series.name!r}.")
+        fix = (
+            f"Its values are {listing(seen)}. Say which is the event, as in event={column} == {seen[-1]!r}; "
+            f"for competing causes, use event={column} > 0 with mark={series.name!r}."
+        )
         refuse([Problem(wrong, f"{series.name} is not 0/1, true/false or yes/no", fix)], labels)
     return flags
 
@@ -122,8 +134,10 @@ def as_categories(series: pd.Series) -> Categories:
     for value in raw:
         other = spellings.setdefault("".join(str(value).split()).casefold(), value)
         if other is not value:
-            raise ValueError(f"{series.name} has levels that differ only by case or spaces: {other!r} and {value!r}. "
-                             "Spell them alike, for instance with .str.strip().str.lower().")
+            raise ValueError(
+                f"{series.name} has levels that differ only by case or spaces: {other!r} and {value!r}. "
+                "Spell them alike, for instance with .str.strip().str.lower()."
+            )
     levels = [_level(value) for value in raw]
     if all(isinstance(level, str) and level.isdecimal() and str(int(level)) == level for level in levels):
         levels = [int(level) for level in levels]

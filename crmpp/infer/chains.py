@@ -59,7 +59,12 @@ class Sampler(ABC):
 
 
 def hamiltonian_stats(state: Any) -> dict[str, Array]:
-    return {"diverging": state.diverging, "energy": state.energy, "acceptance_rate": state.accept_prob, "n_steps": state.num_steps}
+    return {
+        "diverging": state.diverging,
+        "energy": state.energy,
+        "acceptance_rate": state.accept_prob,
+        "n_steps": state.num_steps,
+    }
 
 
 def dispersed(key: Array, target: Target, from_prior: bool) -> Array:
@@ -130,12 +135,15 @@ class Gibbs(Sampler):
         return self.warmup
 
     def start(self, key: Array, inputs: Any) -> Any:
-        return Scheme(Target(self.model, (inputs,)), self.batchings, self.warmup).start(key)
+        return Scheme(Target(self.model, (inputs,)), self.sizes, self.warmup).start(key)
 
     def step(self, key: Array, state: Any, inputs: Any) -> tuple[Any, Record]:
-        scheme = Scheme(Target(self.model, (inputs,)), self.batchings, self.warmup)
+        scheme = Scheme(Target(self.model, (inputs,)), self.sizes, self.warmup)
         state = scheme.step(key, state)
-        return state, {"sites": scheme.sites(state.z), "stats": {"diverging": state.diverging, "overflow": state.overflow}}
+        return state, {
+            "sites": scheme.sites(state.z),
+            "stats": {"diverging": state.diverging, "overflow": state.overflow},
+        }
 
 
 @dataclass(frozen=True)
@@ -153,7 +161,9 @@ class _Advance:
     def __call__(self, shared: tuple[Any, Array], chain: tuple[Array, Any]) -> tuple[Any, Record]:
         (inputs, (first, count)), (key, state) = shared, chain
         # Traced once, both to learn the shapes of a record and to run.
-        step = jax.jit(lambda index, state: self.sampler.step(jax.random.fold_in(as_key(key), first + index), state, inputs))
+        step = jax.jit(
+            lambda index, state: self.sampler.step(jax.random.fold_in(as_key(key), first + index), state, inputs)
+        )
         shapes = step.eval_shape(count, state)[1]
 
         def advance(index: Array, carry: tuple[Any, Record]) -> tuple[Any, Record]:
@@ -185,7 +195,9 @@ class _Chains:
             while self.done < end:
                 count, began = min(self.pace, end - self.done), time.perf_counter()
                 shared = self.inputs, self.workers.share(np.array([self.done, count], np.int32))
-                self.states, records = self.workers.map(_Advance(self.sampler), shared, (self.keys, self.states), self.batching)
+                self.states, records = self.workers.map(
+                    _Advance(self.sampler), shared, (self.keys, self.states), self.batching
+                )
                 if keep_every:
                     self.divergences += int(records["stats"]["diverging"][:, :count].sum())
                     wanted = np.flatnonzero((end - 1 - self.done - np.arange(count)) % keep_every == 0)
@@ -209,7 +221,10 @@ def run_chains(sampler: Sampler, inputs: Any, settings: Settings, watch: Callabl
     while True:
         if chains.divergences and halvings < _MOST_HALVINGS:
             chains.halve_steps()
-            parts, halvings = chains.run(settings.draws * thinning, thinning, "sampling with smaller steps"), halvings + 1
+            parts, halvings = (
+                chains.run(settings.draws * thinning, thinning, "sampling with smaller steps"),
+                halvings + 1,
+            )
             continue
         record = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *parts)
         if thinning == MOST_THINNING or has_converged(watch(record["sites"])):

@@ -13,7 +13,10 @@ LEAST_ESS = 400
 def _normal_scores(draws: Host) -> Host:
     flat = draws.reshape(-1, draws.shape[-1])
     ordered = np.sort(flat, 0)
-    ranks = [np.searchsorted(o, f, "left") + np.searchsorted(o, f, "right") + 1 for o, f in zip(ordered.T, flat.T, strict=True)]
+    ranks = [
+        np.searchsorted(o, f, "left") + np.searchsorted(o, f, "right") + 1
+        for o, f in zip(ordered.T, flat.T, strict=True)
+    ]
     return ndtri((np.transpose(ranks) / 2 - 3 / 8) / (len(flat) + 1 / 4)).reshape(draws.shape)
 
 

@@ -43,13 +43,17 @@ def start_hamiltonian(z: Array, tuning: Tuning) -> HamiltonianState:
     return HamiltonianState(z, jnp.int32(0), adapt_state, real(0), real(0), jnp.int32(0), jnp.asarray(False))
 
 
-def hamiltonian_step(key: Array, state: HamiltonianState, potential: Callable[[Array], Array], tuning: Tuning) -> HamiltonianState:
+def hamiltonian_step(
+    key: Array, state: HamiltonianState, potential: Callable[[Array], Array], tuning: Tuning
+) -> HamiltonianState:
     """One transition. It stores no gradient, so the potential may change between calls, as in a Gibbs scheme."""
     adapt, warming = state.adapt_state, state.i < tuning.num_warmup
     noise = jax.random.normal(key, (len(state.z) + 2,))
     jitter, uniform = jax.scipy.special.ndtr(noise[:2])
     step = adapt.step_size * jnp.sqrt(adapt.inverse_mass_matrix)
-    steps = jnp.ceil((0.5 + jitter) * jnp.minimum(tuning.path_length / adapt.step_size, tuning.max_steps / 1.5)).astype(jnp.int32)
+    steps = jnp.ceil((0.5 + jitter) * jnp.minimum(tuning.path_length / adapt.step_size, tuning.max_steps / 1.5)).astype(
+        jnp.int32
+    )
 
     def leapfrog(index: Array, carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         # Pass 0 only evaluates the starting point, so that the gradient is compiled once.
@@ -65,8 +69,12 @@ def hamiltonian_step(key: Array, state: HamiltonianState, potential: Callable[[A
     accept_prob = jnp.exp(-jnp.maximum(error, 0.0))
     moves = uniform < accept_prob
     z = jnp.where(moves, z, state.z)
-    adapt = lax.cond(warming, lambda: _adapter(tuning)[1](state.i, accept_prob, IntegratorState(z), adapt), lambda: adapt)
-    return HamiltonianState(z, state.i + 1, adapt, jnp.where(moves, after, before), accept_prob, steps, error > _DIVERGENCE)
+    adapt = lax.cond(
+        warming, lambda: _adapter(tuning)[1](state.i, accept_prob, IntegratorState(z), adapt), lambda: adapt
+    )
+    return HamiltonianState(
+        z, state.i + 1, adapt, jnp.where(moves, after, before), accept_prob, steps, error > _DIVERGENCE
+    )
 
 
 class JitteredHMC(ModelKernel):
@@ -75,7 +83,9 @@ class JitteredHMC(ModelKernel):
     Step size and a diagonal mass matrix adapt as in NumPyro's NUTS. It is what `fit_hazard` and `fit_intensity` use.
     """
 
-    def __init__(self, model: Model, path_length: float = 2.5, max_steps: int = 256, target_accept_prob: float = 0.9) -> None:
+    def __init__(
+        self, model: Model, path_length: float = 2.5, max_steps: int = 256, target_accept_prob: float = 0.9
+    ) -> None:
         super().__init__(model)
         self._settings = path_length, max_steps, target_accept_prob
 
@@ -90,4 +100,6 @@ class JitteredHMC(ModelKernel):
 
     def advance(self, state: HamiltonianState, target: Target) -> HamiltonianState:
         key, step_key = jax.random.split(state.rng_key)
-        return hamiltonian_step(step_key, state, target.potential, Tuning(self._num_warmup, *self._settings))._replace(rng_key=key)
+        return hamiltonian_step(step_key, state, target.potential, Tuning(self._num_warmup, *self._settings))._replace(
+            rng_key=key
+        )

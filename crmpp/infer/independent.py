@@ -35,7 +35,9 @@ class _FromPrior:
 
     def __call__(self, inputs: Any, key: Array) -> dict[str, Array]:
         trace = handlers.trace(handlers.seed(self.model, as_key(key))).get_trace(inputs)
-        return {name: site["value"] for name, site in trace.items() if is_latent(site) or site["type"] == "deterministic"}
+        return {
+            name: site["value"] for name, site in trace.items() if is_latent(site) or site["type"] == "deterministic"
+        }
 
 
 def _propose(frame: Laplace, key: Array) -> tuple[Array, Array, Array]:
@@ -82,4 +84,8 @@ def sample_prior(model: Model, inputs: Any, settings: Settings) -> Run:
     chains, draws, seed, workers = settings
     keys = key_data(seed, _PRIOR_STREAM, chains * draws)
     sites = workers.map(_FromPrior(model), workers.share(inputs), keys, workers.batching(1000, len(keys)))
-    return Run(jax.tree.map(lambda leaf: leaf.reshape(chains, draws, *leaf.shape[1:]), sites), {}, {"method": "exact", "prior_only": True})
+    return Run(
+        jax.tree.map(lambda leaf: leaf.reshape(chains, draws, *leaf.shape[1:]), sites),
+        {},
+        {"method": "exact", "prior_only": True},
+    )

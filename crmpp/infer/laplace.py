@@ -43,7 +43,9 @@ def fit_laplace(log_density: Callable[[Host], Host], start: Host, scale: float) 
     for _ in range(_ITERATIONS):
         value, gradient, curvature = _derivatives(log_density, frame)
         if not np.isfinite(value):
-            raise ValueError("The model gives the data zero probability. Check that the prior's base covers every time.")
+            raise ValueError(
+                "The model gives the data zero probability. Check that the prior's base covers every time."
+            )
         if not np.isfinite(curvature).all():
             frame = frame._replace(factor=frame.factor / 4)
             continue

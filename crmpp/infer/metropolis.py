@@ -73,7 +73,9 @@ class LaplaceMetropolis(ModelKernel):
     def default_fields(self) -> tuple[str, ...]:
         return "z", "accepted"
 
-    def init(self, rng_key: Array, num_warmup: int, init_params: Any = None, model_args: Any = (), model_kwargs: Any = None) -> Any:
+    def init(
+        self, rng_key: Array, num_warmup: int, init_params: Any = None, model_args: Any = (), model_kwargs: Any = None
+    ) -> Any:
         if is_traced(model_args, model_kwargs):
             raise ValueError("LaplaceMetropolis finds the mode before sampling, so run its MCMC outside jit.")
         target = Target(self.model, model_args, model_kwargs)
@@ -93,7 +95,9 @@ class LaplaceMetropolis(ModelKernel):
         z, log_density, log_uniform = propose(proposal_key, state.frame)
         log_weight = -target.potential(z) - log_density
         moves = accepts(log_weight, state.log_weight, log_uniform)
-        return MetropolisState(jnp.where(moves, z, state.z), jnp.where(moves, log_weight, state.log_weight), moves, state.frame, key)
+        return MetropolisState(
+            jnp.where(moves, z, state.z), jnp.where(moves, log_weight, state.log_weight), moves, state.frame, key
+        )
 
 
 def _approximate(target: Target, float64: bool) -> Laplace:

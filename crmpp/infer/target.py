@@ -37,7 +37,9 @@ class Target:
 
     def _unconstrained(self, key: Array, choose: Callable[..., Any]) -> dict[str, Array]:
         model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=choose)
-        sites = [site for site in handlers.trace(model).get_trace(*self.args, **self.kwargs).values() if is_latent(site)]
+        sites = [
+            site for site in handlers.trace(model).get_trace(*self.args, **self.kwargs).values() if is_latent(site)
+        ]
         for site in sites:
             if site["fn"].support.is_discrete:
                 raise ValueError(f"The site {site['name']!r} is discrete, and this sampler needs continuous ones.")
@@ -94,7 +96,9 @@ class ModelKernel(MCMCKernel):
     def advance(self, state: Any, target: Target) -> Any:
         raise NotImplementedError
 
-    def init(self, rng_key: Array, num_warmup: int, init_params: Any = None, model_args: Any = (), model_kwargs: Any = None) -> Any:
+    def init(
+        self, rng_key: Array, num_warmup: int, init_params: Any = None, model_args: Any = (), model_kwargs: Any = None
+    ) -> Any:
         target = Target(self._model, model_args, model_kwargs)
         self._num_warmup, self._sample_fn = num_warmup, True  # tells MCMC not to start afresh when it resumes
 

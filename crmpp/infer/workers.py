@@ -84,13 +84,17 @@ def _mapped(function: Callable[..., Any], mesh: Mesh | None, rounds: int, shared
         with TRACING:
             if rounds == 1:
                 return run(inputs)
-            results = jax.lax.map(run, jax.tree.map(lambda leaf: leaf.reshape(rounds, len(leaf) // rounds, *leaf.shape[1:]), inputs))
+            results = jax.lax.map(
+                run, jax.tree.map(lambda leaf: leaf.reshape(rounds, len(leaf) // rounds, *leaf.shape[1:]), inputs)
+            )
             return jax.tree.map(lambda leaf: leaf.reshape(rounds * leaf.shape[1], *leaf.shape[2:]), results)
 
     if mesh is None:
         return local(shared, inputs)
     split = PartitionSpec("draws")
-    return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)(shared, inputs)
+    return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)(
+        shared, inputs
+    )
 
 
 class Workers:
@@ -142,9 +146,13 @@ class Workers:
         """Start compiling, on a spare core, what `map` will soon need."""
         if self.mesh is None:
             batch = jax.tree.map(lambda leaf: np.repeat(leaf[:1], math.prod(batching), 0), example)
-            self._preparing[function] = in_background(lambda: _mapped.lower(function, None, batching.rounds, shared, batch).compile(), pool="compile")
+            self._preparing[function] = in_background(
+                lambda: _mapped.lower(function, None, batching.rounds, shared, batch).compile(), pool="compile"
+            )
 
-    def map(self, function: Callable[..., Any], shared: Any, inputs: Any, batching: Batching, description: str = "") -> Any:
+    def map(
+        self, function: Callable[..., Any], shared: Any, inputs: Any, batching: Batching, description: str = ""
+    ) -> Any:
         """`function(shared, input)` for each input along the first axis. Results are NumPy arrays."""
         total, size = len(jax.tree.leaves(inputs)[0]), math.prod(batching)
         if function in self._preparing:
@@ -154,7 +162,9 @@ class Workers:
 
         def run(start: int) -> None:
             index = np.minimum(np.arange(start, start + size), total - 1)
-            leaves, tree = jax.tree.flatten(self._run(function, batching.rounds, shared, jax.tree.map(lambda leaf: leaf[index], inputs)))
+            leaves, tree = jax.tree.flatten(
+                self._run(function, batching.rounds, shared, jax.tree.map(lambda leaf: leaf[index], inputs))
+            )
             with lock:
                 if not structure:
                     outputs.extend(np.empty((total, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)

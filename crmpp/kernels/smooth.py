@@ -62,7 +62,9 @@ class LogNormal(Kernel):
         self.width, self.shift = positive("width", width), non_negative("shift", shift)
 
     def _score(self, t: Numeric, y: Numeric) -> Array:
-        return (jnp.log(jnp.maximum(finite(t) + self.shift, tiny() ** 0.5)) - jnp.log(real(y) + self.shift)) / self.width
+        return (
+            jnp.log(jnp.maximum(finite(t) + self.shift, tiny() ** 0.5)) - jnp.log(real(y) + self.shift)
+        ) / self.width
 
     def __call__(self, t: Numeric, y: Numeric, spread: Numeric = 0.0) -> Array:
         score = self._score(t, y)

@@ -170,7 +170,9 @@ class BetaFamily(Levy):
 
         first = jnp.where(few, jax.random.exponential(jax.random.fold_in(key, 0), shape), jnp.inf)
         start = jnp.zeros(shape), first, jnp.uint32(2)
-        total, _, _ = lax.while_loop(lambda s: anywhere(s[1] < expected) & (s[2] < 3 * _MOST_EXTRA_JUMPS), add_jump, start)
+        total, _, _ = lax.while_loop(
+            lambda s: anywhere(s[1] < expected) & (s[2] < 3 * _MOST_EXTRA_JUMPS), add_jump, start
+        )
         return jnp.where(few, jnp.log(total * b), lax.cond(anywhere(~few), matched_gamma, lambda: jnp.zeros(shape)))
 
     def log_total_density(self, log_total: Array) -> Array:
@@ -181,7 +183,9 @@ class BetaFamily(Levy):
         log_b = jnp.log(self._decay)
         low, high = jnp.minimum(-log_b, 0.0) - 2, 4.5 - log_b
         steps = leading(np.linspace(0, 1, 22), log_b.ndim)
-        return self.from_log_increment(jnp.concatenate([low + leading(_LEFT_KNOTS, log_b.ndim), low + (high - low) * steps]))
+        return self.from_log_increment(
+            jnp.concatenate([low + leading(_LEFT_KNOTS, log_b.ndim), low + (high - low) * steps])
+        )
 
 
 @pytree

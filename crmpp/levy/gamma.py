@@ -137,7 +137,9 @@ class GammaFamily(Levy):
     def log_total_density(self, log_total: Array) -> Array:
         if is_static_zero(self.discount):
             return log_gamma_density(log_total + self._log_rate, self.mass)
-        return stable.log_stable_density(log_total + self._log_rate, real(self.discount), self.total_shape, ~self._untilted)
+        return stable.log_stable_density(
+            log_total + self._log_rate, real(self.discount), self.total_shape, ~self._untilted
+        )
 
     def _knots(self) -> Array:
         return leading(_KNOTS, jnp.ndim(self.rate)) - self._log_rate

@@ -25,7 +25,9 @@ def as_pytree(function: Any) -> Any:
 def levy_at(levy: LocalLevy, locations: Array) -> Levy:
     local = levy(locations) if callable(levy) else levy
     if not isinstance(local, Levy):
-        raise TypeError(f"Expected a Lévy intensity from crmpp.levy, or a function that returns one, but got {local!r}.")
+        raise TypeError(
+            f"Expected a Lévy intensity from crmpp.levy, or a function that returns one, but got {local!r}."
+        )
     return local
 
 

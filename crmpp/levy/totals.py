@@ -72,7 +72,9 @@ def _invert(levy: Levy, log_total: Array) -> Array:
     z, log_weights, small_mean, small_variance = _discretise(levy, log_total, log_edges)
     larger = jnp.exp(levy.log_tail(levy.from_log_increment(log_total + log_edges[-1])))
     tilted = jnp.exp(log_weights - tilt * z)
-    lost = jnp.where(tilt * z > -1, jnp.exp(log_weights) * -jnp.expm1(-jnp.maximum(tilt * z, -1)), jnp.exp(log_weights) - tilted)
+    lost = jnp.where(
+        tilt * z > -1, jnp.exp(log_weights) * -jnp.expm1(-jnp.maximum(tilt * z, -1)), jnp.exp(log_weights) - tilted
+    )
     exponent = larger + lost.sum() + tilt * (small_mean - tilt * small_variance / 2)
 
     frequency = jnp.pi / half_period * real(np.arange(_TERMS))

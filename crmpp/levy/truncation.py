@@ -39,8 +39,10 @@ def choose_num_jumps(levy: Levy, tolerance: float) -> int:
     The error is what is left once the remainder is replaced by its mean given the last jump, as `sample_measure` does.
     """
     if is_traced(levy, tolerance):
-        raise ValueError("choose_num_jumps fixes an array's shape, so call it outside the model, with the largest "
-                         "mass and discount that the prior makes plausible.")
+        raise ValueError(
+            "choose_num_jumps fixes an array's shape, so call it outside the model, with the largest "
+            "mass and discount that the prior makes plausible."
+        )
     log_variance = 2 * np.log(positive("tolerance", tolerance))
 
     def enough(num_jumps: int) -> bool:

@@ -45,7 +45,9 @@ def check_mixture(kernel: Any, measure: Any) -> None:
     if not isinstance(kernel, Kernel) or not isinstance(measure, Measure):
         raise TypeError("Pass a kernel from crmpp.kernels, then the Measure that sample_measure returns.")
     if kernel.event_dim != measure.event_dim:
-        raise ValueError("A measure on several axes needs kernels.Product, with one kernel for each; a scalar one does not.")
+        raise ValueError(
+            "A measure on several axes needs kernels.Product, with one kernel for each; a scalar one does not."
+        )
 
 
 class BinnedEvents(IntensityLaw):
@@ -57,7 +59,9 @@ class BinnedEvents(IntensityLaw):
     pytree_data_fields = ("design", "measure", "exposure", "offset")
     support = constraints.real_vector
 
-    def __init__(self, design: Separable, measure: Measure, exposure: Numeric, nodes: int, offset: Numeric = 1.0) -> None:
+    def __init__(
+        self, design: Separable, measure: Measure, exposure: Numeric, nodes: int, offset: Numeric = 1.0
+    ) -> None:
         self.design, self.measure, self.exposure, self.offset = design, measure, exposure, offset
         super().__init__(measure.batch_shape, (nodes,), validate_args=False)
 

@@ -30,15 +30,23 @@ class RowLaw(IntensityLaw):
     entry: Numeric
     weights: Numeric
 
-    def _start(self, kernel: Kernel, measure: Measure, log_risk: Numeric, entry: Numeric, stratum: Any, weights: Numeric) -> None:
+    def _start(
+        self, kernel: Kernel, measure: Measure, log_risk: Numeric, entry: Numeric, stratum: Any, weights: Numeric
+    ) -> None:
         check_mixture(kernel, measure)
         members = measure.batch_shape
         if stratum is not None and not is_traced(stratum):
             if len(members) != 1 or not np.isin(stratum, np.arange(members[0])).all():
-                raise ValueError(f"stratum must number the members of a batch of measures, whose shape here is {members}.")
+                raise ValueError(
+                    f"stratum must number the members of a batch of measures, whose shape here is {members}."
+                )
             stratum = np.asarray(stratum, np.int32)
         self.kernel, self.measure, self.stratum = kernel, measure, stratum
-        self.log_risk, self.entry, self.weights = log_risk, non_negative("entry", entry), non_negative("weights", weights)
+        self.log_risk, self.entry, self.weights = (
+            log_risk,
+            non_negative("entry", entry),
+            non_negative("weights", weights),
+        )
 
     def _rows(self, *more: Numeric | None) -> Shape:
         members = self.measure.batch_shape if self.stratum is None else jnp.shape(self.stratum)
@@ -176,7 +184,9 @@ def sample_marks(key: Array, kernel: Product, pieces: Pieces, time: Array) -> Ar
     shares = first(time[..., None], y[..., 0], spread[..., 0]) * pieces.by_row(real(pieces.weights))
     chosen = jax.random.categorical(jax.random.fold_in(key, 0), jnp.log(shares))
     marks = [
-        place_in_kernel(jax.random.fold_in(key, axis), factor, y[..., axis], spread[..., axis], chosen, -jnp.inf, jnp.inf)
+        place_in_kernel(
+            jax.random.fold_in(key, axis), factor, y[..., axis], spread[..., axis], chosen, -jnp.inf, jnp.inf
+        )
         for axis, factor in enumerate(others, 1)
     ]
     return jnp.stack(marks, -1)

@@ -66,7 +66,10 @@ class PoissonProcess(IntensityLaw):
     ) -> None:
         check_mixture(kernel, measure)
         self.kernel, self.measure, self.log_risk = kernel, measure, as_pytree(log_risk)
-        self.window, self.exposure = window if isinstance(window, Window) else Window(window), positive("exposure", exposure)
+        self.window, self.exposure = (
+            window if isinstance(window, Window) else Window(window),
+            positive("exposure", exposure),
+        )
         axes = (len(kernel.factors),) if isinstance(kernel, Product) else ()
         if (axes or (1,)) != (self.window.dimension,):
             raise ValueError(f"The window has {self.window.dimension} axes, so it needs a kernel for each.")
@@ -110,7 +113,9 @@ class PoissonProcess(IntensityLaw):
     def exposures(self, value: Array, pieces: Pieces) -> Array:
         batch = jnp.broadcast_shapes(jnp.shape(value)[: jnp.ndim(value) - self.event_dim], self.batch_shape)
         if self.log_risk is None and self.window.segments is None:
-            low, high = (self._as_points(jnp.broadcast_to(end, (*batch, len(end)))) for end in real(self.window.bounds).T)
+            low, high = (
+                self._as_points(jnp.broadcast_to(end, (*batch, len(end)))) for end in real(self.window.bounds).T
+            )
             return self.exposure * self.kernel.mix_integral(low, high, pieces)
         nodes = real(self.window.nodes).reshape((1,) * len(batch) + self.window.nodes.shape)
         total = (self._intensity(self._as_points(nodes), pieces) * self.window.volumes).sum(-1)
@@ -121,7 +126,9 @@ class PoissonProcess(IntensityLaw):
         outside = ~(self.window.contains(rows) | jnp.isnan(rows).all(-1))
         overflowed = jnp.isinf(rows).all((-2, -1))
         if not is_traced(outside) and not overflowed.any():
-            refuse([Problem(np.asarray(outside).ravel(), "A point is outside the window", "Widen it, or drop the point.")])
+            refuse(
+                [Problem(np.asarray(outside).ravel(), "A point is outside the window", "Widen it, or drop the point.")]
+            )
         return jnp.where(overflowed, jnp.nan, jnp.where(outside.any(-1), -jnp.inf, self.log_likelihood(value)))
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
@@ -137,14 +144,19 @@ def _sample_pattern(law: PoissonProcess, key: Array, shape: Shape) -> Array:
     y, spread = (law._as_rows(part)[..., None, :, :] for part in pieces[:2])
     in_box = law.kernel.integral(*(law._as_points(end) for end in bounds.T), *pieces[:2])
     cumulative = jnp.cumsum(in_box * real(pieces.weights), -1)[..., None, :]
-    ceiling = law._risk(law._as_points(law.window.nodes)).max() * (1.0 if law.log_risk is None else np.exp(_RISK_MARGIN))
+    ceiling = law._risk(law._as_points(law.window.nodes)).max() * (
+        1.0 if law.log_risk is None else np.exp(_RISK_MARGIN)
+    )
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, round_ = state
         keys = jax.random.split(jax.random.fold_in(place_key, round_), len(factors) + 1)
         pick, thinning = open_uniform(keys[-1], (2, *slots))
         chosen = (cumulative[..., :-1] < (pick * cumulative[..., -1])[..., None]).sum(-1)
-        new = jnp.stack([place_in_kernel(keys[a], k, y[..., a], spread[..., a], chosen, *bounds[a]) for a, k in enumerate(factors)], -1)
+        new = jnp.stack(
+            [place_in_kernel(keys[a], k, y[..., a], spread[..., a], chosen, *bounds[a]) for a, k in enumerate(factors)],
+            -1,
+        )
         kept = law.window.contains(new) & (thinning * ceiling < law._risk(law._as_points(new)))
         return jnp.where(jnp.isinf(rows) & kept[..., None], new, rows), round_ + 1
 

@@ -49,8 +49,10 @@ def cut(base: dist.Distribution, num_cells: int | tuple[int, ...] | None) -> Cel
     sizes = num_cells if isinstance(num_cells, tuple) else (num_cells,) * dimension
     counts = np.array([counted("num_cells", size) for size in sizes])
     if len(counts) != dimension or base.event_dim > 1 or math.prod(map(int, counts)) > MOST_CELLS:
-        raise ValueError(f"num_cells must give one count for each of the base's {dimension} axes, and at most "
-                         f"{MOST_CELLS} cells in all, but got {num_cells}.")
+        raise ValueError(
+            f"num_cells must give one count for each of the base's {dimension} axes, and at most "
+            f"{MOST_CELLS} cells in all, but got {num_cells}."
+        )
     levels = (np.indices(counts).reshape(dimension, -1).T + 0.5) / counts
     levels = leading(levels if base.event_dim else levels[:, 0], batch + base.event_dim)
     half_share, inner = real(0.5 / counts).reshape(base.event_shape), unwrapped(base)
@@ -61,9 +63,13 @@ def cut(base: dist.Distribution, num_cells: int | tuple[int, ...] | None) -> Cel
     elif inner.event_dim == 0:
         centres, widths = _equal_shares(inner, levels, half_share)
     else:
-        raise ValueError(f"Cells need a base with independent axes or a MultivariateNormal. For a "
-                         f"{type(inner).__name__}, pass num_jumps= instead.")
-    centres, widths = (jnp.moveaxis(jnp.broadcast_to(part, (len(levels), *base.shape())), 0, batch) for part in (centres, widths))
+        raise ValueError(
+            f"Cells need a base with independent axes or a MultivariateNormal. For a "
+            f"{type(inner).__name__}, pass num_jumps= instead."
+        )
+    centres, widths = (
+        jnp.moveaxis(jnp.broadcast_to(part, (len(levels), *base.shape())), 0, batch) for part in (centres, widths)
+    )
     return Cells(centres, widths, np.full(len(levels), 1 / len(levels)))
 
 

@@ -67,7 +67,9 @@ class SoftGamma(dist.Distribution):
             return (target - log_value) * jnp.exp(-log_slope)
 
         # `log_value` is concave, so after its first step Newton's method climbs to the root.
-        return implicit(lambda u: self.log_value(u) - target, lambda: newton(step, jnp.zeros_like(target)), target.shape)
+        return implicit(
+            lambda u: self.log_value(u) - target, lambda: newton(step, jnp.zeros_like(target)), target.shape
+        )
 
 
 class _StandardTotal(dist.Distribution):

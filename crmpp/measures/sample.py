@@ -90,7 +90,9 @@ def _sample_atoms(site: MeasureSite) -> Measure:
     locations = numpyro.sample(f"{site.name}_locations", Repeated(base.expand(shape[:-1]), size))
     # Each jump inverts the tail at its own location, which is exact even where the intensity depends on location.
     levy, log_xi = site.levy_along(locations), sample_log_arrivals(site.name, shape)
-    atoms = Measure(locations, levy.log_jump(numpyro.deterministic(site.name, levy.inverse_log_tail(log_xi))), 0.0, site.event_dim)
+    atoms = Measure(
+        locations, levy.log_jump(numpyro.deterministic(site.name, levy.inverse_log_tail(log_xi))), 0.0, site.event_dim
+    )
     log_mean, _ = cell_levy.log_moments_below(cell_levy.inverse_log_tail(log_xi[..., -1:]))
     return joined(atoms, Measure(cells.locations, log_mean + jnp.log(real(cells.probs)), cells.widths, site.event_dim))
 

@@ -54,7 +54,10 @@ def gridded_model(inputs: GriddedInputs) -> None:
     if inputs.effects is None:
         integral = matmul(measure.weights, inputs.reach)
     else:
-        integral = matmul(inputs.design.mix(measure.weights) * inputs.effects.sample_risk(inputs.prior, measure.batch_shape), inputs.volumes)
+        integral = matmul(
+            inputs.design.mix(measure.weights) * inputs.effects.sample_risk(inputs.prior, measure.batch_shape),
+            inputs.volumes,
+        )
     numpyro.deterministic("_integral", integral)
     law = BinnedEvents(inputs.design, measure, 0.0, inputs.counts.shape[-1], offset=(events / integral)[..., None])
     numpyro.sample("y", law, obs=inputs.counts)
@@ -82,7 +85,10 @@ def pattern_model(inputs: PatternInputs) -> None:
     kernel, measure = inputs.mixture.sample(prior)
     record_mixture(inputs.mixture, kernel, measure)
     if inputs.effects is not None:
-        window, log_risk = replaced(window, volumes=window.volumes * inputs.effects.sample_risk(prior, measure.batch_shape)), Partial(_no_risk)
+        window, log_risk = (
+            replaced(window, volumes=window.volumes * inputs.effects.sample_risk(prior, measure.batch_shape)),
+            Partial(_no_risk),
+        )
     law = PoissonProcess(kernel, measure, window, inputs.points.shape[len(measure.batch_shape)], log_risk=log_risk)
     integral = numpyro.deterministic("_integral", law.exposures(inputs.points, law.pieces))
     events = law.counts(inputs.points).sum(-1)
@@ -92,5 +98,5 @@ def pattern_model(inputs: PatternInputs) -> None:
         # Integrating the likelihood over a flat log exposure gives the same shape's likelihood.
         flat = dist.Normal().expand(measure.batch_shape).to_event(len(measure.batch_shape)).mask(False)
         exposure = jnp.exp(numpyro.sample("_log_exposure", flat))
-        numpyro.factor("_no_points", jnp.where(events > 0, 0.0, -jnp.log(exposure) ** 2).sum())
+        numpyro.factor("_no_points", jnp.where(events > 0, 0.0, -(jnp.log(exposure) ** 2)).sum())
     numpyro.sample("y", replaced(law, exposure=exposure * (events > 0) + 1e-100), obs=inputs.points)

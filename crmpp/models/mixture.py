@@ -42,7 +42,12 @@ class HazardRows(NamedTuple):
         return real(self.time) if self.mark is None else jnp.column_stack([self.time, self.mark])
 
     def law(self, kernel: Kernel, measure: Measure, log_risk: Array | None) -> RowLaw:
-        shared = {"log_risk": 0.0 if log_risk is None else log_risk, "entry": self.entry, "stratum": self.group, "weights": self.weights}
+        shared = {
+            "log_risk": 0.0 if log_risk is None else log_risk,
+            "entry": self.entry,
+            "stratum": self.group,
+            "weights": self.weights,
+        }
         if self.count is not None:
             return PanelCounts(kernel, measure, self.time, **shared)
         return MixtureHazard(kernel, measure, event=self.event, upper=self.upper, **shared)
@@ -74,7 +79,9 @@ class Chosen:
         return dist.Uniform(*(jnp.stack([getattr(axis, end) for axis in axes]) for end in ("low", "high"))).to_event(1)
 
     def parts(self, prior: MixturePrior) -> tuple[Kernel, dist.Distribution]:
-        kernel = self.default_kernel() if self.kernel is None else self.kernel() if is_program(self.kernel) else self.kernel
+        kernel = (
+            self.default_kernel() if self.kernel is None else self.kernel() if is_program(self.kernel) else self.kernel
+        )
         if not isinstance(kernel, Kernel):
             raise TypeError(f"kernel must come from crmpp.kernels, or be a function that returns one, not {kernel!r}.")
         return kernel, self.default_base(kernel) if prior.base is None else prior.base
@@ -117,7 +124,9 @@ def hazard_model(inputs: HazardInputs) -> None:
     prior = settle(inputs.prior, MixturePrior)
     kernel, measure = inputs.mixture.sample(prior)
     record_mixture(inputs.mixture, kernel, measure)
-    numpyro.sample("y", inputs.rows.law(kernel, measure, inputs.regression.sample_log_risk(prior)), obs=inputs.rows.value)
+    numpyro.sample(
+        "y", inputs.rows.law(kernel, measure, inputs.regression.sample_log_risk(prior)), obs=inputs.rows.value
+    )
 
 
 class Binned(NamedTuple):
@@ -132,4 +141,6 @@ class Binned(NamedTuple):
 def binned_model(inputs: Binned) -> None:
     measure = inputs.scales.sample()
     numpyro.deterministic("_mixture", measure.log_weights)
-    numpyro.sample("y", BinnedEvents(inputs.design, measure, inputs.exposure, inputs.counts.shape[-1]), obs=inputs.counts)
+    numpyro.sample(
+        "y", BinnedEvents(inputs.design, measure, inputs.exposure, inputs.counts.shape[-1]), obs=inputs.counts
+    )

@@ -75,11 +75,15 @@ def settle(given: Any, cls: type) -> Any:
     if given is None or isinstance(given, Levy | BetaStacyProcess):
         return cls(given)
     if not isinstance(given, cls):
-        raise TypeError(f"prior must be a crmpp.{cls.__name__}, an intensity from crmpp.levy, or a function without "
-                        f"arguments that returns one, but got {given!r}.")
+        raise TypeError(
+            f"prior must be a crmpp.{cls.__name__}, an intensity from crmpp.levy, or a function without "
+            f"arguments that returns one, but got {given!r}."
+        )
     return given
 
 
 def needs_kernel(prior: Any) -> bool:
     """Whether a mixture's prior says anything of the measure, and so replaces the default of several widths."""
-    return is_program(prior) or any(part is not None for part in (prior.levy, prior.base, prior.num_cells, prior.num_jumps))
+    return is_program(prior) or any(
+        part is not None for part in (prior.levy, prior.base, prior.num_cells, prior.num_jumps)
+    )

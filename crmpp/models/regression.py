@@ -51,7 +51,9 @@ class Regression:
 
 def sample_log_frailty(clusters: int, scale: Numeric) -> Array:
     # The size of a half-normal variable is that of a normal one, which has no boundary at 0 to slow the sampler.
-    variance = numpyro.deterministic("frailty_variance", (scale * numpyro.sample("frailty_root", dist.Normal())) ** 2 + 1e-10)
+    variance = numpyro.deterministic(
+        "frailty_variance", (scale * numpyro.sample("frailty_root", dist.Normal())) ** 2 + 1e-10
+    )
     soft = SoftGamma(1 / variance)
     draws = numpyro.sample("frailty_base", soft.expand([clusters]).to_event(1))
     return numpyro.deterministic("log_frailty", soft.log_value(draws) + jnp.log(variance))

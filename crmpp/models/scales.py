@@ -54,5 +54,7 @@ class Scales:
         levels = numpyro.sample("level_base", soft.expand((*groups, len(self.sizes))).to_event(len(groups) + 1))
         rates = shape * level_shape * jnp.exp(-jnp.maximum(soft.log_value(levels), -100.0))
         by_cell = [jnp.broadcast_to(rates[..., level, None], (*groups, size)) for level, size in enumerate(self.sizes)]
-        levy = GammaProcess(shape.repeat(self.sizes), jnp.concatenate(by_cell, -1) * jnp.exp(-self.trend.sample(groups)) / self.mean)
+        levy = GammaProcess(
+            shape.repeat(self.sizes), jnp.concatenate(by_cell, -1) * jnp.exp(-self.trend.sample(groups)) / self.mean
+        )
         return sample_measure("mu", lambda _: levy, Cells(self.locations, 0.0, np.ones(sum(self.sizes))))

@@ -32,7 +32,9 @@ def tabulated(function: Callable[[Array], Array], slope: Callable[[Array, Array]
     def interpolate() -> Array:
         position = (points - low) * (1 / width)
         panel = jnp.minimum(position.astype(jnp.int32), _PANELS - 1)
-        return evaluate(tuple(jnp.take_along_axis(c, panel, 0, mode="promise_in_bounds") for c in cubic), position - panel)
+        return evaluate(
+            tuple(jnp.take_along_axis(c, panel, 0, mode="promise_in_bounds") for c in cubic), position - panel
+        )
 
     error = jnp.abs(evaluate(cubic, 0.5) - exact[1::2]) / jnp.maximum(1.0, jnp.abs(exact[1::2]))
     return lax.cond(anywhere(~(error < max(5e-9, 200 * epsilon()))), lambda: function(points), interpolate)

@@ -56,19 +56,30 @@ def time_problems(
     """What is wrong with times, entries and weights. `names` says what the user calls each."""
     name = {"time": "time", "entry": "entry", "weights": "weights"} | (names or {})
     problems = [
-        Problem((time < 0) | np.isinf(time), f"{name['time']} is negative or infinite",
-                "Measure time from the start of follow-up, and give a censored row its last known time."),
-        Problem((weights < 0) | np.isinf(weights) | (np.abs(weights - np.round(weights)) > 0),
-                f"{name['weights']} is not a whole number of at least 0",
-                "Weights are frequencies: how many subjects a row stands for."),
+        Problem(
+            (time < 0) | np.isinf(time),
+            f"{name['time']} is negative or infinite",
+            "Measure time from the start of follow-up, and give a censored row its last known time.",
+        ),
+        Problem(
+            (weights < 0) | np.isinf(weights) | (np.abs(weights - np.round(weights)) > 0),
+            f"{name['weights']} is not a whole number of at least 0",
+            "Weights are frequencies: how many subjects a row stands for.",
+        ),
     ]
     if entry is not None:
         problems += [
-            Problem((entry < 0) | np.isinf(entry), f"{name['entry']} is negative or infinite",
-                    "Use 0 for a subject followed from the start."),
+            Problem(
+                (entry < 0) | np.isinf(entry),
+                f"{name['entry']} is negative or infinite",
+                "Use 0 for a subject followed from the start.",
+            ),
             Problem(entry > time, f"{name['entry']} is after {name['time']}", "Check that the two are not swapped."),
-            Problem((entry == time) & event, f"An event is at its {name['entry']} time",
-                    "A row is at risk only after it enters, so move the entry earlier."),
+            Problem(
+                (entry == time) & event,
+                f"An event is at its {name['entry']} time",
+                "A row is at risk only after it enters, so move the entry earlier.",
+            ),
         ]
     return problems
 
@@ -78,4 +89,6 @@ def require_memory(values: float, what: str, advice: str) -> None:
     has_count = hasattr(os, "sysconf") and "SC_PHYS_PAGES" in os.sysconf_names
     available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if has_count else 16e9
     if 8 * values > available / 2:
-        raise MemoryError(f"{what} would take {8 * values / 1e9:,.1f} GB, and this machine has {available / 1e9:.0f}. {advice}")
+        raise MemoryError(
+            f"{what} would take {8 * values / 1e9:,.1f} GB, and this machine has {available / 1e9:.0f}. {advice}"
+        )

@@ -52,9 +52,16 @@ def _graph(starts: Host, sizes: Host, counts: Host, offset: int, classes: int) -
     strides = np.cumprod(np.concatenate([[1], sizes[:0:-1] + 1]))[::-1]
     states = offset + np.arange(len(remaining))[:, None]
     open_ = remaining > 0
-    tables = [np.where(open_, states - strides, states), remaining, np.where(open_, starts + sizes - remaining, starts),
-              np.where(open_, (remaining @ counts)[:, None] - counts, 0)]
-    return [np.pad(table, ((0, 0), (0, classes - len(sizes))), mode="edge" if i != 1 else "constant") for i, table in enumerate(tables)]
+    tables = [
+        np.where(open_, states - strides, states),
+        remaining,
+        np.where(open_, starts + sizes - remaining, starts),
+        np.where(open_, (remaining @ counts)[:, None] - counts, 0),
+    ]
+    return [
+        np.pad(table, ((0, 0), (0, classes - len(sizes))), mode="edge" if i != 1 else "constant")
+        for i, table in enumerate(tables)
+    ]
 
 
 def _orders(event: Host, count: Host, kind: Host, tangled: Host) -> Orders | None:

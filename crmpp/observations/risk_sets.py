@@ -95,7 +95,9 @@ def index_risk_sets(
     first_knot = np.searchsorted(stratum[ends], np.arange(num_strata + 1)).astype(np.int32)
     seen = np.diff(first_knot) > 0
     lowest, last = at[ends][first_knot[1:] - 1], at[ends][np.minimum(first_knot[:-1], len(ends) - 1)]
-    origins = np.where(seen, lowest, 0.0) if origin is None and entry is not None else np.full(num_strata, origin or 0.0)
+    origins = (
+        np.where(seen, lowest, 0.0) if origin is None and entry is not None else np.full(num_strata, origin or 0.0)
+    )
     spans = [ends[low:high][::-1] for low, high in zip(first_knot[:-1], first_knot[1:], strict=True)]
     grid = np.stack([_grid(at[span], at_risk[span + 1], start) for span, start in zip(spans, origins, strict=True)])
 
@@ -120,4 +122,6 @@ def index_risk_sets(
     starts = starts_of_runs(stratum[dead], at[dead])
     first = dead[starts]
     events = (starts.cumsum() - 1).astype(np.int32)
-    return risk_sets, DeadRows(row[dead], change[dead], events, at[first], stratum[first], position(first), at_risk[first])
+    return risk_sets, DeadRows(
+        row[dead], change[dead], events, at[first], stratum[first], position(first), at_risk[first]
+    )

@@ -20,7 +20,9 @@ def _column(name: str, values: Any, rows: int | None = None, matrix: bool = Fals
             "crmpp.fit_survival reads text and data frames."
         ) from error
     if array.ndim not in (1, 1 + matrix) or len(array) != (rows or len(array)) or not len(array):
-        raise ValueError(f"{name} must have one value for each of {rows or 'one or more'} rows, but has shape {array.shape}.")
+        raise ValueError(
+            f"{name} must have one value for each of {rows or 'one or more'} rows, but has shape {array.shape}."
+        )
     return array
 
 
@@ -62,16 +64,25 @@ class SurvivalData:
         time = _column("time", time)
         rows = len(time)
         given = {"event": (event, 1), "entry": (entry, 0), "strata": (strata, 0), "weights": (weights, 1)}
-        columns = {k: np.full(rows, float(fill)) if v is None else _column(k, v, rows) for k, (v, fill) in given.items()}
+        columns = {
+            k: np.full(rows, float(fill)) if v is None else _column(k, v, rows) for k, (v, fill) in given.items()
+        }
         died = columns["event"] == 1
         marks = None if mark is None else _column("mark", mark, rows, matrix=True)
         time, start = merge_rounding(time, columns["entry"])
-        problems = [Problem(np.isnan(v), f"{k} is missing", "Drop or fill it.") for k, v in {"time": time, **columns}.items()]
+        problems = [
+            Problem(np.isnan(v), f"{k} is missing", "Drop or fill it.") for k, v in {"time": time, **columns}.items()
+        ]
         problems += time_problems(time, died, None if entry is None else start, columns["weights"])
         problems += [
-            Problem(~died & (columns["event"] != 0), "event is neither 0 nor 1", "Pass a condition such as status == 2."),
-            Problem((columns["strata"] < 0) | (columns["strata"] >= rows) | (columns["strata"] % 1 > 0),
-                    "strata is not a number from 0 up", "Use numpy.unique(strata, return_inverse=True)[1]."),
+            Problem(
+                ~died & (columns["event"] != 0), "event is neither 0 nor 1", "Pass a condition such as status == 2."
+            ),
+            Problem(
+                (columns["strata"] < 0) | (columns["strata"] >= rows) | (columns["strata"] % 1 > 0),
+                "strata is not a number from 0 up",
+                "Use numpy.unique(strata, return_inverse=True)[1].",
+            ),
         ]
         flat_marks = np.empty((rows, 0)) if marks is None else marks.reshape(rows, -1)
         problems.append(Problem(died & ~np.isfinite(flat_marks).all(1), "An event has no mark", "Drop or fill it."))
@@ -88,7 +99,9 @@ class SurvivalData:
         if not used.any():
             raise ValueError("No row is ever at risk: each has weight 0, or enters as it ends.")
         entries = self.entry if self.has_entry else None
-        self.risk_sets, dead = index_risk_sets(time, died, entries, self.strata, np.where(used, self.weights, 0), origin)
+        self.risk_sets, dead = index_risk_sets(
+            time, died, entries, self.strata, np.where(used, self.weights, 0), origin
+        )
         self.deaths = index_deaths(dead, rows, pool=marks is None)
         self.atoms = None if marks is None else index_marks(dead, flat_marks[dead.row])
 
@@ -111,8 +124,12 @@ class SurvivalData:
     def num_strata(self) -> int:
         return len(self.risk_sets.origin)
 
-    def _rebuilt(self, time: Host, event: Host, mark: Host | None, survivors: tuple[float, int, int] | None = None) -> "SurvivalData":
-        origins, entry, strata, weights = (np.asarray(a) for a in (self.risk_sets.origin, self.entry, self.strata, self.weights))
+    def _rebuilt(
+        self, time: Host, event: Host, mark: Host | None, survivors: tuple[float, int, int] | None = None
+    ) -> "SurvivalData":
+        origins, entry, strata, weights = (
+            np.asarray(a) for a in (self.risk_sets.origin, self.entry, self.strata, self.weights)
+        )
         if survivors is not None:
             extra = survivors[0], False, origins[survivors[2]], survivors[2], survivors[1]
             time, event, entry, strata, weights = map(np.append, (time, event, entry, strata, weights), extra)
@@ -121,7 +138,15 @@ class SurvivalData:
             return SurvivalData(time, event, mark=mark, strata=strata, weights=weights)
         origin = float(origins[0]) if (origins == origins[0]).all() else None
         # Rows that end before the origin are never at risk.
-        return SurvivalData(time, event & (entry < time), entry=np.minimum(entry, time), mark=mark, strata=strata, weights=weights, origin=origin)
+        return SurvivalData(
+            time,
+            event & (entry < time),
+            entry=np.minimum(entry, time),
+            mark=mark,
+            strata=strata,
+            weights=weights,
+            origin=origin,
+        )
 
     def with_survivors(self, time: float, count: int, stratum: int) -> "SurvivalData":
         """The data with one more row, for `count` subjects who are followed from the origin and censored at `time`."""

@@ -16,23 +16,29 @@ def read_region(region: Any) -> tuple[Host, Any]:
     """The bounding box, shaped (axes, 2), and the polygon if there is one."""
     if isinstance(region, shapely.Geometry):
         if not isinstance(region, shapely.Polygon | shapely.MultiPolygon) or not region.is_valid or region.area == 0:
-            raise ValueError(f"A window must be a valid polygon with some area ({shapely.is_valid_reason(region)}). "
-                             "shapely.make_valid may repair it.")
+            raise ValueError(
+                f"A window must be a valid polygon with some area ({shapely.is_valid_reason(region)}). "
+                "shapely.make_valid may repair it."
+            )
         return np.reshape(region.bounds, (2, 2)).T, region
     try:
         bounds = np.atleast_2d(np.array(region, float))
     except (TypeError, ValueError):
         bounds = np.empty((0, 0))
     if bounds.shape not in ((1, 2), (2, 2), (3, 2)) or not np.isfinite(bounds).all() or (np.diff(bounds) <= 0).any():
-        raise ValueError("A window is (low, high) with low < high, a list of up to three such pairs, or a shapely "
-                         f"polygon, but got {str(region)[:80]}. For a list of vertices, use shapely.Polygon(vertices).")
+        raise ValueError(
+            "A window is (low, high) with low < high, a list of up to three such pairs, or a shapely "
+            f"polygon, but got {str(region)[:80]}. For a list of vertices, use shapely.Polygon(vertices)."
+        )
     return bounds, None
 
 
 def clipped_cells(edges: list[Host], polygon: Any) -> tuple[Host, Host]:
     """The centroid and volume of each cell of a grid, row-major, once the cell is clipped to `polygon` (if any)."""
-    low, high = (np.stack(np.meshgrid(*(e[side] for e in edges), indexing="ij"), -1).reshape(-1, len(edges))
-                 for side in (slice(-1), slice(1, None)))
+    low, high = (
+        np.stack(np.meshgrid(*(e[side] for e in edges), indexing="ij"), -1).reshape(-1, len(edges))
+        for side in (slice(-1), slice(1, None))
+    )
     centres, volumes = (low + high) / 2, (high - low).prod(1)
     if polygon is not None:
         shapely.prepare(polygon)

@@ -31,7 +31,9 @@ def fingerprint(*arrays: Host | None) -> str:
     return digest.hexdigest()[:12]
 
 
-def as_dataset(arrays: dict[str, Host], dims: dict[str, list[str]] | None = None, coords: dict[str, Any] | None = None) -> xr.Dataset:
+def as_dataset(
+    arrays: dict[str, Host], dims: dict[str, list[str]] | None = None, coords: dict[str, Any] | None = None
+) -> xr.Dataset:
     """Arrays shaped (chain, draw, ...), whose further axes are numbered unless `dims` names them."""
     named = {
         name: ((*SAMPLE, *(dims or {}).get(name, [f"{name}_dim_{axis}" for axis in range(array.ndim - 2)])), array)
@@ -100,19 +102,26 @@ class Fit(ABC):
         if "coefficients" in self.posterior:
             ratio = np.exp(table.loc[table.index.str.startswith("coefficients"), ["mean", "lower", "upper"]])
             table[[self._ratio_name, "ratio_lower", "ratio_upper"]] = ratio
-        return table.rename(index=lambda label: label[len("coefficients[") : -1] if label.startswith("coefficients[") else label)
+        return table.rename(
+            index=lambda label: label[len("coefficients[") : -1] if label.startswith("coefficients[") else label
+        )
 
     _ratio_name = "hazard_ratio"
 
     def _heading(self) -> list[str]:
         chains, draws = self.shape
         source = "prior" if self.notes.get("prior_only") else "posterior"
-        lines = [f"{type(self).__name__}: {self._describe_data()}", f"{chains} × {draws} {source} draws ({self.notes['method']})"]
+        lines = [
+            f"{type(self).__name__}: {self._describe_data()}",
+            f"{chains} × {draws} {source} draws ({self.notes['method']})",
+        ]
         return lines + [f"Warning: {problem}" for problem in self.problems()]
 
     def _table(self, method: str) -> str:
         formats = {"ess": "{:.0f}".format, "r_hat": "{:.3f}".format}
-        return str(getattr(self.summary(), method)(float_format="{:.3g}".format, formatters=formats, na_rep="", max_rows=40))
+        return str(
+            getattr(self.summary(), method)(float_format="{:.3g}".format, formatters=formats, na_rep="", max_rows=40)
+        )
 
     def __repr__(self) -> str:
         return "\n".join([*self._heading(), self._table("to_string")])
@@ -121,7 +130,10 @@ class Fit(ABC):
         return f"<p>{'<br>'.join(map(html.escape, self._heading()))}</p>{self._table('to_html')}"
 
     def _to_arviz(self, scoring: Scoring | None) -> Any:
-        groups = {"posterior": self.posterior.merge(self.quantities(), compat="override", join="exact"), "observed_data": self._observed()}
+        groups = {
+            "posterior": self.posterior.merge(self.quantities(), compat="override", join="exact"),
+            "observed_data": self._observed(),
+        }
         if self.sample_stats.data_vars:
             groups["sample_stats"] = self.sample_stats
         if scoring is not None:
@@ -132,7 +144,9 @@ class Fit(ABC):
                 values[:, rows] = scoring.score(rows)
             order = np.argsort(scoring.row).repeat(repeats[np.argsort(scoring.row)])
             scores = self._draws("log_likelihood", values[:, order], {"subject": np.arange(len(order))})
-            groups["log_likelihood"] = scores.assign_coords(row=("subject", scoring.row[order])).to_dataset(name=scoring.name.replace(" ", "_"))
+            groups["log_likelihood"] = scores.assign_coords(row=("subject", scoring.row[order])).to_dataset(
+                name=scoring.name.replace(" ", "_")
+            )
         return arviz_lines.container(groups)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -53,14 +53,20 @@ class IntensityFit(Fit):
 
     def _read(self, points: Any) -> tuple[Host, Any]:
         values, table = points_in(points, self.pattern.region)
-        outside = Problem(~self.pattern.region.contains(values), "A point is missing or outside the window", "Leave it out.")
+        outside = Problem(
+            ~self.pattern.region.contains(values), "A point is missing or outside the window", "Leave it out."
+        )
         refuse([outside], table.labels)
         return values, table
 
     def intensity(self, points: Any) -> xr.DataArray:
         """The intensity at points in the window."""
         values = self._read(points)[0]
-        require_memory(2 * len(self.mixtures[0]) * len(self.mixtures) * len(values), "The draws of the intensity", "Ask for fewer points.")
+        require_memory(
+            2 * len(self.mixtures[0]) * len(self.mixtures) * len(values),
+            "The draws of the intensity",
+            "Ask for fewer points.",
+        )
         labels = self.pattern.region.for_users(values) if values.shape[1] == 1 else np.arange(len(values))
         return self._by_type("intensity", self._all_types(values), {"point": labels})
 
@@ -69,11 +75,16 @@ class IntensityFit(Fit):
         window = self.pattern.region
         if len(region.bounds) != len(window.bounds):
             raise ValueError(f"region must have the window's {len(window.bounds)} axes.")
-        low, high = np.maximum(region.bounds[:, 0], window.bounds[:, 0]), np.minimum(region.bounds[:, 1], window.bounds[:, 1])
+        low, high = (
+            np.maximum(region.bounds[:, 0], window.bounds[:, 0]),
+            np.minimum(region.bounds[:, 1], window.bounds[:, 1]),
+        )
         if (low >= high).any():
             return np.zeros((0, len(low))), np.zeros(0), self.spacing
         polygons = [each.polygon for each in (region, window) if each.outline is not None]
-        counts = np.maximum(np.ceil((high - low) / self.spacing), round(1500 ** (1 / len(low)))).astype(int) * refinement
+        counts = (
+            np.maximum(np.ceil((high - low) / self.spacing), round(1500 ** (1 / len(low)))).astype(int) * refinement
+        )
         edges = [np.linspace(*ends, count + 1) for *ends, count in zip(low, high, counts, strict=True)]
         nodes, volumes = clipped_cells(edges, shapely.intersection_all(polygons) if polygons else None)
         return nodes[volumes > 0], volumes[volumes > 0], (high - low) / counts
@@ -99,23 +110,43 @@ class IntensityFit(Fit):
 
     def simulate(self, exposure: float = 1.0, size: int = 1, *, seed: int = 0) -> list[Any]:
         """Future patterns, each from a different draw: arrays like the fitted points, or pairs of those and their types."""
-        rng, region, totals = np.random.default_rng(seed), self.pattern.region, self._expected(None) * positive("exposure", exposure)
+        rng, region, totals = (
+            np.random.default_rng(seed),
+            self.pattern.region,
+            self._expected(None) * positive("exposure", exposure),
+        )
         require_memory(8 * size * totals.sum(1).mean(), f"{size} patterns", "Ask for fewer, or for less exposure.")
         nodes, volumes, width = self._quadrature(region, refinement=3 if len(region.bounds) < 3 else 1)
         corners, patterns = region.bounds[:, 0] + np.floor((nodes - region.bounds[:, 0]) / width) * width, []
         draws = rng.choice(len(totals), size, replace=size > len(totals))
-        for draw, shares in zip(draws, (row for start in range(0, size, 64) for row in self._all_types(nodes, draws[start : start + 64]) * volumes), strict=True):
+        for draw, shares in zip(
+            draws,
+            (
+                row
+                for start in range(0, size, 64)
+                for row in self._all_types(nodes, draws[start : start + 64]) * volumes
+            ),
+            strict=True,
+        ):
             codes = np.arange(len(shares)).repeat(counts := rng.poisson(totals[draw]))
-            cells = np.concatenate([rng.choice(len(nodes), n, p=p / p.sum()) for n, p in zip(counts, shares, strict=True)])
+            cells = np.concatenate(
+                [rng.choice(len(nodes), n, p=p / p.sum()) for n, p in zip(counts, shares, strict=True)]
+            )
             points, waiting = nodes[cells], np.arange(len(cells))
-            for _ in range(200):  # a point that never lands in its cell's part of the polygon stays at that part's centroid
+            for _ in range(
+                200
+            ):  # a point that never lands in its cell's part of the polygon stays at that part's centroid
                 tries = corners[cells[waiting]] + width * rng.random((len(waiting), len(width)))
                 inside = region.contains(tries)
                 points[waiting[inside]], waiting = tries[inside], waiting[~inside]
                 if not len(waiting):
                     break
             types = self.pattern.types
-            patterns.append(region.for_users(points) if types is None else (region.for_users(points), np.array(types, object)[codes]))
+            patterns.append(
+                region.for_users(points)
+                if types is None
+                else (region.for_users(points), np.array(types, object)[codes])
+            )
         return patterns
 
     def log_predictive(self, points: Any, exposure: float = 1.0, mark: Any = None) -> float:
@@ -126,12 +157,18 @@ class IntensityFit(Fit):
         (values, table), exposure, types = self._read(points), positive("exposure", exposure), self.pattern.types
         if (mark is None) != (types is None):
             raise ValueError("Give mark= if and only if the fit has types.")
-        codes = np.zeros(len(values), int) if types is None else match_levels(table.column(mark, "mark"), types, table.labels)
+        codes = (
+            np.zeros(len(values), int)
+            if types is None
+            else match_levels(table.column(mark, "mark"), types, table.labels)
+        )
         totals, counts = self._expected(None), np.bincount(codes, minlength=len(self.mixtures))
         places, step = -np.log(totals) @ counts, max(1, _VALUES_AT_ONCE // len(totals))
         for code in range(len(counts)):
             own = values[codes == code]
-            places += sum(np.log(self._at(own[start : start + step], code)).sum(1) for start in range(0, len(own), step))
+            places += sum(
+                np.log(self._at(own[start : start + step], code)).sum(1) for start in range(0, len(own), step)
+            )
         with jax.enable_x64(True):
             log_counts = float(total_law(self.pattern, self.notes["total_shape"], exposure).log_prob(counts))
         return float(log_counts + gammaln(counts + 1).sum() + logsumexp(places) - np.log(len(places)))
@@ -145,7 +182,14 @@ class IntensityFit(Fit):
             return np.log(self._at(pattern.points[rows], pattern.type[rows[0]]) / totals.sum(1, keepdims=True))
 
         batches = [rows[start : start + size] for rows in groups for start in range(0, len(rows), size)]
-        return Scoring("places", fingerprint(pattern.points, pattern.type, pattern.row), batches, score, pattern.row, np.ones(len(pattern.row)))
+        return Scoring(
+            "places",
+            fingerprint(pattern.points, pattern.type, pattern.row),
+            batches,
+            score,
+            pattern.row,
+            np.ones(len(pattern.row)),
+        )
 
     def loo(self) -> Loo:
         """Leave-one-out cross-validation of each point's place and type, given that it exists."""
@@ -182,4 +226,6 @@ class IntensityFit(Fit):
 
 def total_law(pattern: Pattern, total_shape: float, future_exposure: float = 1.0) -> PoissonPredictive:
     """The types' totals have Jeffreys shares, and the shrinkage prior with |α| - γ = `total_shape` on their sum."""
-    return PoissonPredictive(pattern.counts, 0.5, len(pattern.counts) / 2 - total_shape, pattern.exposure, future_exposure)
+    return PoissonPredictive(
+        pattern.counts, 0.5, len(pattern.counts) / 2 - total_shape, pattern.exposure, future_exposure
+    )

@@ -60,11 +60,18 @@ def _score_batch(log_likelihood: Host) -> Host:
     centred = log_likelihood - centre
     rough = np.einsum("dr,dr->r", centred, centred) > _MILD_SPREAD**2 * len(centred)
     ratios = np.exp(np.clip(centred, -300, 300, out=centred), out=centred)
-    fitted, held_out, k = centre + np.log(ratios.mean(0)), centre - np.log((1 / ratios).mean(0)), np.full(len(centre), np.nan)
+    fitted, held_out, k = (
+        centre + np.log(ratios.mean(0)),
+        centre - np.log((1 / ratios).mean(0)),
+        np.full(len(centre), np.nan),
+    )
     if rough.any():
         values = np.ascontiguousarray(log_likelihood[:, rough].T)
         log_weights, k[rough] = smooth_log_weights(values)
-        fitted[rough], held_out[rough] = logsumexp(values, 1) - np.log(values.shape[1]), logsumexp(values + log_weights, 1)
+        fitted[rough], held_out[rough] = (
+            logsumexp(values, 1) - np.log(values.shape[1]),
+            logsumexp(values + log_weights, 1),
+        )
     return np.stack([fitted, held_out, k])
 
 
@@ -76,7 +83,9 @@ def leave_one_out(scoring: Scoring) -> Loo:
     coords = {"row": scoring.row[order], "weight": ("row", scoring.weights[order])}
     fitted, held_out, k = (xr.DataArray(values[order], coords, "row") for values in found)
     if large := int((k > _LARGE_K).sum()):
-        warnings.warn(f"{large} of {len(k)} rows have Pareto k above {_LARGE_K}, so their scores are unreliable.", stacklevel=3)
+        warnings.warn(
+            f"{large} of {len(k)} rows have Pareto k above {_LARGE_K}, so their scores are unreliable.", stacklevel=3
+        )
     return Loo(*_total(held_out), _total(fitted - held_out)[0], held_out, k, scoring.name, scoring.identity)
 
 
@@ -85,9 +94,13 @@ def compare(fits: Mapping[str, Any]) -> pd.DataFrame:
     results = {name: fit if isinstance(fit, Loo) else fit.loo() for name, fit in fits.items()}
     if len({(each.score, each.identity) for each in results.values()}) > 1:
         scores = "; ".join(f"{name}: {each.score} of {len(each.pointwise)} rows" for name, each in results.items())
-        raise ValueError(f"These scores cannot be compared, because their rows, outcomes or bins differ ({scores}). "
-                         "Fit the same rows, and give loo() the same bins.")
+        raise ValueError(
+            f"These scores cannot be compared, because their rows, outcomes or bins differ ({scores}). "
+            "Fit the same rows, and give loo() the same bins."
+        )
     best = max(results.values(), key=lambda each: each.elpd)
-    table = {name: (each.elpd, each.se, each.p, *_total(each.pointwise - best.pointwise)) for name, each in results.items()}
+    table = {
+        name: (each.elpd, each.se, each.p, *_total(each.pointwise - best.pointwise)) for name, each in results.items()
+    }
     frame = pd.DataFrame.from_dict(table, orient="index", columns=["elpd", "se", "p", "difference", "difference_se"])
     return frame.sort_values("elpd", ascending=False)

@@ -23,8 +23,25 @@ def _plot_line(fit: "IntensityFit", ax: Any, codes: list[int], points: Host, **o
     region = fit.pattern.region
     grid = np.linspace(*region.bounds[0], 300)[:, None]
     values = sum(fit._at(grid, code) for code in codes)
-    ax = plot_bands(xr.DataArray(np.reshape(values, (*fit.shape, -1)), {"time": region.for_users(grid)}, ("chain", "draw", "time"), "intensity"), ax, **options)
-    ax.plot(positions(region.for_users(points)), np.zeros(len(points)), "|", color="black", alpha=0.5, markersize=9, clip_on=False)
+    ax = plot_bands(
+        xr.DataArray(
+            np.reshape(values, (*fit.shape, -1)),
+            {"time": region.for_users(grid)},
+            ("chain", "draw", "time"),
+            "intensity",
+        ),
+        ax,
+        **options,
+    )
+    ax.plot(
+        positions(region.for_users(points)),
+        np.zeros(len(points)),
+        "|",
+        color="black",
+        alpha=0.5,
+        markersize=9,
+        clip_on=False,
+    )
     ax.set_ylim(0)
     return ax
 
@@ -49,7 +66,9 @@ def _plot_map(fit: "IntensityFit", kind: str, ax: Any, codes: list[int], points:
     values = values.reshape(len(values), *counts[:2], -1).mean(-1)
     ax = axes(ax, (6.4, float(np.clip(5.2 / aspect + 0.6, 2, 6))))
     field = values.mean(0) if kind == "mean" else values.std(0)
-    image = ax.pcolormesh(*edges[:2], field.T, cmap="viridis" if kind == "mean" else "magma", norm=PowerNorm(0.5, 0), rasterized=True)
+    image = ax.pcolormesh(
+        *edges[:2], field.T, cmap="viridis" if kind == "mean" else "magma", norm=PowerNorm(0.5, 0), rasterized=True
+    )
     ax.figure.colorbar(image, ax=ax, label="intensity" if kind == "mean" else "s.d. of intensity", shrink=0.85)
     if region.outline is not None:
         rings = shapely.get_rings(shapely.get_parts(shapely.orient_polygons(region.polygon)))
@@ -66,8 +85,14 @@ def plot_intensity(fit: "IntensityFit", kind: str, ax: Any, mark: Any, **options
     if kind == "forest":
         return plot_forest(fit.coefficients, ax, ratio="intensity ratio", **options)
     if kind not in ("mean", "sd") or (mark is not None and mark not in types):
-        raise ValueError(f"kind must be mean, sd or forest, and mark one of the types ({listing(types)}), but got {literal(kind)} and {mark!r}.")
+        raise ValueError(
+            f"kind must be mean, sd or forest, and mark one of the types ({listing(types)}), but got {literal(kind)} and {mark!r}."
+        )
     codes = list(range(len(fit.mixtures))) if mark is None else [types.index(mark)]
     points = pattern.points[np.isin(pattern.type, codes)]
     points = points[:: 1 + len(points) // _MOST_DOTS]
-    return _plot_line(fit, ax, codes, points, **options) if points.shape[1] == 1 else _plot_map(fit, kind, ax, codes, points, **options)
+    return (
+        _plot_line(fit, ax, codes, points, **options)
+        if points.shape[1] == 1
+        else _plot_map(fit, kind, ax, codes, points, **options)
+    )

@@ -24,7 +24,9 @@ def shared_if_equal(draws: Host) -> Host:
 def fixed_mixture(kernel: Kernel, locations: Host, log_weights: Host) -> tuple[Kernel, Measure]:
     """Draws of a kernel and a measure in which only the weights vary."""
     parts = {"locations": locations[None], "log_weights": log_weights, "widths": np.zeros((1, *locations.shape))}
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[None], kernel), replaced(object.__new__(Measure), **parts, event_dim=kernel.event_dim)
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[None], kernel), replaced(
+        object.__new__(Measure), **parts, event_dim=kernel.event_dim
+    )
 
 
 def _values(kernel: Kernel, pieces: Pieces, points: Array) -> Array:
@@ -83,13 +85,17 @@ class MixtureDraws:
     def _evaluate(self, function: Callable[..., Array], points: Host, factors: Host | float = 1.0) -> Host:
         pieces, (kernel, drawn) = self.log_weights.shape[1], self.drawn(factors)
         is_fixed = all(len(leaf) == 1 for leaf in jax.tree.leaves((kernel, drawn[:2])))
-        size = bucket(min(len(points), max(1, _VALUES_PER_CALL // pieces // (1 if is_fixed else len(self)))), least=16, steps=1)
+        size = bucket(
+            min(len(points), max(1, _VALUES_PER_CALL // pieces // (1 if is_fixed else len(self)))), least=16, steps=1
+        )
         result = np.empty((len(self), len(points)))
         with jax.enable_x64(True):
             arguments = jax.device_put(jax.tree.map(np.array, (kernel, drawn)))
             for start in range(0, len(points), size):
                 some = points[np.minimum(np.arange(start, start + size), len(points) - 1)]
-                result[:, start : start + size] = np.asarray(_over_draws(function, arguments, some))[:, : len(points) - start]
+                result[:, start : start + size] = np.asarray(_over_draws(function, arguments, some))[
+                    :, : len(points) - start
+                ]
         return result
 
     def values(self, points: Host) -> Host:

@@ -38,7 +38,9 @@ def legend(ax: Any, handles: list[Any], labels: list[Any], title: Any = None) ->
         text.set_text(literal(label))
 
 
-def plot_bands(draws: xr.DataArray, ax: Any = None, prob: float = 0.95, simultaneous: bool = False, steps: bool = False) -> Any:
+def plot_bands(
+    draws: xr.DataArray, ax: Any = None, prob: float = 0.95, simultaneous: bool = False, steps: bool = False
+) -> Any:
     """The mean and band of curves along the last dimension of `draws`, in a colour for each."""
     ax, summary, along = axes(ax), bands(draws, prob, simultaneous), draws.dims[-1]
     others, x = [dim for dim in draws.dims[:-1] if dim not in SAMPLE], positions(draws[along].values)
@@ -46,12 +48,23 @@ def plot_bands(draws: xr.DataArray, ax: Any = None, prob: float = 0.95, simultan
     for index in np.ndindex(*(draws.sizes[dim] for dim in others)):
         curve = summary.isel(dict(zip(others, index, strict=True)))
         (line,) = ax.plot(x, curve["mean"], drawstyle="steps-post" if steps else "default")
-        ax.fill_between(x, curve["lower"], curve["upper"], step="post" if steps else None, color=line.get_color(), alpha=0.2, linewidth=0)
+        ax.fill_between(
+            x,
+            curve["lower"],
+            curve["upper"],
+            step="post" if steps else None,
+            color=line.get_color(),
+            alpha=0.2,
+            linewidth=0,
+        )
         handles.append(line)
         labels.append(", ".join(literal(curve[dim].item()).replace(r"\$", "$") for dim in others))
     if others and len(handles) <= 12:
         legend(ax, handles, labels, ", ".join(map(str, others)))
-    ax.set(xlabel=f"{along} (days)" if draws[along].dtype.kind == "m" else str(along), ylabel=str(draws.name or "").replace("_", " "))
+    ax.set(
+        xlabel=f"{along} (days)" if draws[along].dtype.kind == "m" else str(along),
+        ylabel=str(draws.name or "").replace("_", " "),
+    )
     ax.margins(x=0)
     return ax
 
@@ -61,8 +74,14 @@ def plot_forest(coefficients: xr.DataArray, ax: Any = None, prob: float = 0.95, 
     table = np.exp(bands(coefficients, prob).to_dataframe()[["median", "lower", "upper"]])
     ax, rows = axes(ax, (6.4, 1.2 + 0.35 * len(table))), np.arange(len(table))
     ax.axvline(1, color="0.6", linewidth=0.8)
-    ax.errorbar(table["median"], rows, xerr=np.abs(table[["lower", "upper"]].to_numpy().T - table["median"].to_numpy()), fmt="o")
-    labels = table.index.map(lambda parts: ", ".join(map(str, parts))) if isinstance(table.index, pd.MultiIndex) else table.index
+    ax.errorbar(
+        table["median"], rows, xerr=np.abs(table[["lower", "upper"]].to_numpy().T - table["median"].to_numpy()), fmt="o"
+    )
+    labels = (
+        table.index.map(lambda parts: ", ".join(map(str, parts)))
+        if isinstance(table.index, pd.MultiIndex)
+        else table.index
+    )
     ax.set_yticks(rows, [literal(label) for label in labels])
     ax.set(xscale="log", xlabel=f"{ratio}, with {prob:.0%} interval", ylim=(len(table) - 0.5, -0.5))
     from matplotlib.ticker import LogLocator, NullFormatter
@@ -85,7 +104,9 @@ def plot_prior_posterior(prior: xr.DataArray, posterior: xr.DataArray, ax: Any =
         return ax
     values = [positions(draws.values).ravel() for draws in (prior, posterior)]
     finite = [each[np.isfinite(each)] for each in values]
-    handles = [ax.hist(each, 50, tuple(np.quantile(each, [0.005, 0.995])), density=True, alpha=0.5)[2][0] for each in finite]
+    handles = [
+        ax.hist(each, 50, tuple(np.quantile(each, [0.005, 0.995])), density=True, alpha=0.5)[2][0] for each in finite
+    ]
     legend(ax, handles, names)
     ax.set(xlabel=literal(posterior.name or ""), ylabel="density")
     return ax

@@ -29,8 +29,10 @@ def _field_names(cls: type) -> list[str]:
 
 def _check_formula(formula: str) -> None:
     if unknown := unknown_transforms(formula):
-        raise ValueError(f"A saved formula may use only arithmetic and known transforms, and {unknown[0]} is not one. "
-                         "Compute it as a column of the data, and fit again.")
+        raise ValueError(
+            f"A saved formula may use only arithmetic and known transforms, and {unknown[0]} is not one. "
+            "Compute it as a column of the data, and fit again."
+        )
 
 
 def _encode(value: Any, arrays: dict[str, Any]) -> Any:
@@ -53,8 +55,10 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
         _check_formula(value.formula)
     fields = {name: getattr(value, name) for name in _field_names(type(value))}
     if any(callable(each) and not dataclasses.is_dataclass(each) for each in fields.values()):
-        raise ValueError("A fit whose kernel or covariates are Python functions cannot be saved, because loading runs "
-                         "no code. Use a built-in kernel, give covariates as grids, or pickle the fit.")
+        raise ValueError(
+            "A fit whose kernel or covariates are Python functions cannot be saved, because loading runs "
+            "no code. Use a built-in kernel, give covariates as grids, or pickle the fit."
+        )
     return {"class": type(value).__name__, "fields": {name: _encode(item, arrays) for name, item in fields.items()}}
 
 
@@ -68,7 +72,9 @@ def _decode(node: Any, arrays: dict[str, Any], classes: dict[str, type]) -> Any:
     if "dict" in node:
         return {key: _decode(item, arrays, classes) for key, item in node["dict"].items()}
     if "class" not in node:
-        return (tuple if "tuple" in node else list)(_decode(item, arrays, classes) for item in next(iter(node.values())))
+        return (tuple if "tuple" in node else list)(
+            _decode(item, arrays, classes) for item in next(iter(node.values()))
+        )
     cls = classes[node["class"]]
     fields = {name: _decode(node["fields"][name], arrays, classes) for name in _field_names(cls)}
     if cls is Design:
@@ -84,7 +90,9 @@ def _decode(node: Any, arrays: dict[str, Any], classes: dict[str, type]) -> Any:
 def _browsable(dataset: xr.Dataset) -> xr.Dataset:
     """A copy for xarray's users, with names and labels that netCDF can hold."""
     labels = {dim: dataset[dim].astype(str) for dim in dataset.coords if dataset[dim].dtype == object}
-    return dataset.assign_coords(labels).rename({name: str(name).replace("/", "_") for name in [*dataset.variables, *dataset.dims] if "/" in str(name)})
+    return dataset.assign_coords(labels).rename(
+        {name: str(name).replace("/", "_") for name in [*dataset.variables, *dataset.dims] if "/" in str(name)}
+    )
 
 
 def write(fit: Any, path: str | os.PathLike[str]) -> None:
@@ -96,7 +104,10 @@ def write(fit: Any, path: str | os.PathLike[str]) -> None:
         "sample_stats": _browsable(fit.sample_stats),
         "arrays": xr.Dataset({name: (f"{name}_index", np.concatenate(parts)) for name, parts in arrays.items()}),
     }
-    checksums = {f"/{name.strip('/')}": {key: {"fletcher32": True} for key in groups[name].data_vars if groups[name][key].size} for name in ("/", "arrays")}
+    checksums = {
+        f"/{name.strip('/')}": {key: {"fletcher32": True} for key in groups[name].data_vars if groups[name][key].size}
+        for name in ("/", "arrays")
+    }
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {target}: the folder {target.parent} does not exist.")
@@ -115,7 +126,13 @@ def read(path: str | os.PathLike[str], classes: list[type]) -> Any:
                 version = int(tree.attrs[_FORMAT_KEY])
                 if version <= FORMAT_VERSION:
                     arrays = {str(name): each.values for name, each in tree["arrays"].data_vars.items()}
-                    return _decode(json.loads(tree["manifest"].values.tobytes()), arrays, {cls.__name__: cls for cls in classes})
+                    return _decode(
+                        json.loads(tree["manifest"].values.tobytes()), arrays, {cls.__name__: cls for cls in classes}
+                    )
         except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
-            raise ValueError(f"{path} is damaged, or is not a saved crmpp fit ({error}). Restore it from a copy.") from error
-    raise ValueError(f"{path} has format {version}, and this crmpp reads up to {FORMAT_VERSION}. Upgrade crmpp to open it.")
+            raise ValueError(
+                f"{path} is damaged, or is not a saved crmpp fit ({error}). Restore it from a copy."
+            ) from error
+    raise ValueError(
+        f"{path} has format {version}, and this crmpp reads up to {FORMAT_VERSION}. Upgrade crmpp to open it."
+    )

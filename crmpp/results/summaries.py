@@ -22,7 +22,11 @@ def _tails(prob: float) -> list[float]:
 def _numbers(draws: xr.DataArray) -> Host:
     """Draws shaped (chain, draw, ...). Durations are in days, and one that is never reached is inf."""
     values = draws.transpose(*SAMPLE, ...).values
-    return np.where(np.isnat(values), np.inf, values / np.timedelta64(1, "D")) if values.dtype.kind == "m" else values.astype(float, copy=False)
+    return (
+        np.where(np.isnat(values), np.inf, values / np.timedelta64(1, "D"))
+        if values.dtype.kind == "m"
+        else values.astype(float, copy=False)
+    )
 
 
 def _quantiles(values: Host, levels: list[float]) -> Host:
@@ -41,7 +45,9 @@ def bands(draws: xr.DataArray, prob: float = 0.95, simultaneous: bool = False) -
     if simultaneous and values.ndim > 1:
         floor = 0.1 * values.std(0) + 1e-300
         below, above = np.maximum(median - lower, floor), np.maximum(upper - median, floor)
-        stretch = _quantiles(np.maximum((median - values) / below, (values - median) / above).max(-1), [prob])[0][..., None]
+        stretch = _quantiles(np.maximum((median - values) / below, (values - median) / above).max(-1), [prob])[0][
+            ..., None
+        ]
         lower = np.maximum(median - stretch * below, 0 if values.min() >= 0 else -np.inf)
         upper = np.minimum(median + stretch * above, 1 if draws.name in ("survival", "incidence") else np.inf)
     template = draws.isel(chain=0, draw=0, drop=True)
@@ -76,10 +82,20 @@ def summarize(draws: xr.DataArray | xr.Dataset, prob: float = 0.95) -> pd.DataFr
         values, dims = _numbers(array), [dim for dim in array.dims if dim not in SAMPLE]
         columns = values.reshape(*values.shape[:2], -1)
         flat, (r_hat, ess) = columns.reshape(-1, columns.shape[-1]), convergence(columns)
-        labels = [", ".join(_label(array.get_index(dim)[i]) for dim, i in zip(dims, index, strict=True)) for index in np.ndindex(values.shape[2:])]
+        labels = [
+            ", ".join(_label(array.get_index(dim)[i]) for dim, i in zip(dims, index, strict=True))
+            for index in np.ndindex(values.shape[2:])
+        ]
         lower, _, upper = _quantiles(flat, _tails(prob))
         with np.errstate(invalid="ignore"):
-            table = {"mean": flat.mean(0), "sd": flat.std(0), "lower": lower, "upper": upper, "ess": ess.round(), "r_hat": r_hat}
+            table = {
+                "mean": flat.mean(0),
+                "sd": flat.std(0),
+                "lower": lower,
+                "upper": upper,
+                "ess": ess.round(),
+                "r_hat": r_hat,
+            }
         tables.append(pd.DataFrame(table, [f"{name}[{label}]" if label else str(name) for label in labels]))
     return pd.concat(tables)
 

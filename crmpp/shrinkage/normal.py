@@ -58,7 +58,11 @@ class NormalPredictive(dist.Distribution):
         if np.ndim(self.observed) == 0:
             raise ValueError("observed needs a last axis, with one value for each mean.")
         _check_prior(prior, np.shape(self.observed)[-1], ("flat", "stein"))
-        self.scale, self.future_scale, self.prior = positive("scale", scale), positive("future_scale", future_scale), prior
+        self.scale, self.future_scale, self.prior = (
+            positive("scale", scale),
+            positive("future_scale", future_scale),
+            prior,
+        )
         super().__init__(self.batch_shape, np.shape(self.observed)[-1:], validate_args=validate_args)
 
     @property
@@ -86,8 +90,15 @@ class NormalPredictive(dist.Distribution):
         return kept[..., None] * self.observed + spread[..., None] * jax.random.normal(noise_key, shape)
 
     def log_prob(self, value: Array) -> Array:
-        x, before, after, dimension = real(self.observed), real(self.scale) ** 2, real(self.future_scale) ** 2, self.event_shape[0]
-        flat = -((value - x) ** 2).sum(-1) / (2 * (before + after)) - dimension / 2 * jnp.log(2 * math.pi * (before + after))
+        x, before, after, dimension = (
+            real(self.observed),
+            real(self.scale) ** 2,
+            real(self.future_scale) ** 2,
+            self.event_shape[0],
+        )
+        flat = -((value - x) ** 2).sum(-1) / (2 * (before + after)) - dimension / 2 * jnp.log(
+            2 * math.pi * (before + after)
+        )
         if self.prior == "flat":
             return flat
         pooled = x + (before / (before + after))[..., None] * (value - x)
@@ -104,7 +115,11 @@ def _over_observations(function: Callable[[Array], Array], squared: Array, dimen
 
 
 def normal_risk(
-    mean: Numeric, scale: float = 1.0, future_scale: float = 1.0, prior: Literal["flat", "stein"] = "stein", plug_in: bool = False
+    mean: Numeric,
+    scale: float = 1.0,
+    future_scale: float = 1.0,
+    prior: Literal["flat", "stein"] = "stein",
+    plug_in: bool = False,
 ) -> Array:
     """The Kullback-Leibler risk of `NormalPredictive` when the true mean lies along the last axis of `mean`.
 
@@ -127,6 +142,8 @@ def normal_risk(
         return flat - before / after * _over_observations(saving, squared / before, dimension)
 
     def expected_log_marginal(variance: float) -> Array:
-        return _over_observations(lambda energy: _log_marginal(2 * variance * energy, variance, dimension), squared / variance, dimension)
+        return _over_observations(
+            lambda energy: _log_marginal(2 * variance * energy, variance, dimension), squared / variance, dimension
+        )
 
     return flat - expected_log_marginal(before * after / (before + after)) + expected_log_marginal(before)

@@ -62,7 +62,10 @@ class PoissonPredictive(dist.Distribution):
         if np.ndim(self.concentration) == 0:
             raise ValueError("counts needs a last axis, with one count for each rate.")
         self.total_shape = total_shape(_sum(self.concentration), gamma)
-        self.exposure, self.future_exposure = positive("exposure", exposure), positive("future_exposure", future_exposure)
+        self.exposure, self.future_exposure = (
+            positive("exposure", exposure),
+            positive("future_exposure", future_exposure),
+        )
         super().__init__(self.batch_shape, np.shape(self.concentration)[-1:], validate_args=validate_args)
 
     @classmethod
@@ -96,13 +99,17 @@ class PoissonPredictive(dist.Distribution):
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         rate_key, count_key = jax.random.split(key)
-        return jax.random.poisson(count_key, real(self.future_exposure)[..., None] * self.sample_rates(rate_key, sample_shape))
+        return jax.random.poisson(
+            count_key, real(self.future_exposure)[..., None] * self.sample_rates(rate_key, sample_shape)
+        )
 
     @validate_sample
     def log_prob(self, value: Array) -> Array:
         value = real(value)
         total = value.sum(-1)
-        shares = (log_rising(self.concentration, value) - gammaln(value + 1)).sum(-1) - log_rising(_sum(self.concentration), total)
+        shares = (log_rising(self.concentration, value) - gammaln(value + 1)).sum(-1) - log_rising(
+            _sum(self.concentration), total
+        )
         return shares + log_total_probability(total, self.total_shape, self.exposure, self.future_exposure)
 
 
@@ -133,7 +140,9 @@ class ShrinkagePrior(dist.Distribution):
 
     @validate_sample
     def log_prob(self, value: Array) -> Array:
-        return ((self.alpha - 1) * jnp.log(value)).sum(-1) + (self.total_shape - _sum(self.alpha)) * jnp.log(value.sum(-1))
+        return ((self.alpha - 1) * jnp.log(value)).sum(-1) + (self.total_shape - _sum(self.alpha)) * jnp.log(
+            value.sum(-1)
+        )
 
 
 def poisson_expectation(function: Callable[[Array], Array], mean: Numeric) -> Array:
@@ -153,21 +162,39 @@ def poisson_risk_reduction(
 
     It depends only on the totals |λ| and |α|, and holds for Poisson processes and kernel mixtures too.
     """
-    parts = non_negative("total_rate", total_rate), total_shape(total_alpha, gamma), gamma, positive("exposure", exposure), positive("future_exposure", future_exposure)
+    parts = (
+        non_negative("total_rate", total_rate),
+        total_shape(total_alpha, gamma),
+        gamma,
+        positive("exposure", exposure),
+        positive("future_exposure", future_exposure),
+    )
     rate, shape, gamma, before, after = jnp.broadcast_arrays(*map(real, parts))
-    earlier, later = (poisson_expectation(lambda n: -log_rising(n + shape, gamma), s * rate) for s in (before, before + after))
+    earlier, later = (
+        poisson_expectation(lambda n: -log_rising(n + shape, gamma), s * rate) for s in (before, before + after)
+    )
     return gamma * jnp.log1p(after / before) + later - earlier
 
 
 def poisson_risk(
-    rates: Numeric, alpha: Numeric, gamma: Numeric, exposure: float = 1.0, future_exposure: float = 1.0, plug_in: bool = False
+    rates: Numeric,
+    alpha: Numeric,
+    gamma: Numeric,
+    exposure: float = 1.0,
+    future_exposure: float = 1.0,
+    plug_in: bool = False,
 ) -> Array:
     """The Kullback-Leibler risk of `PoissonPredictive` when the true rates lie along the last axis of `rates`.
 
     With `plug_in`, it is the risk of Poisson counts at the posterior mean.
     """
     rates, alpha = jnp.broadcast_arrays(real(non_negative("rates", rates)), real(positive("alpha", alpha)))
-    s, t, total, total_alpha = positive("exposure", exposure), positive("future_exposure", future_exposure), rates.sum(-1), alpha.sum(-1)
+    s, t, total, total_alpha = (
+        positive("exposure", exposure),
+        positive("future_exposure", future_exposure),
+        rates.sum(-1),
+        alpha.sum(-1),
+    )
     shape, entropy = total_shape(total_alpha, gamma), t * (xlogy(rates, rates) - rates).sum(-1)
     if plug_in:
         # The estimate is (x + α) / s · (N + shape) / (N + |α|), and its sum is (N + shape) / s.

@@ -52,10 +52,19 @@ class NegativeBinomialProcess(dist.Distribution):
     ) -> None:
         if base.batch_shape or base.event_dim > 1 or is_discrete(base):
             raise ValueError("base must be one continuous distribution. For a discrete one, use PoissonPredictive.")
-        self.mass, self.base, self.rate, self.exposure = positive("mass", mass), base, positive("rate", rate), positive("exposure", exposure)
-        self.atoms = np.zeros((0, *base.event_shape)) if atoms is None else checked("atoms", atoms, lambda x: x == x, "real")
+        self.mass, self.base, self.rate, self.exposure = (
+            positive("mass", mass),
+            base,
+            positive("rate", rate),
+            positive("exposure", exposure),
+        )
+        self.atoms = (
+            np.zeros((0, *base.event_shape)) if atoms is None else checked("atoms", atoms, lambda x: x == x, "real")
+        )
         self.total_shape = total_shape(self.mass, gamma, len(self.atoms))
-        super().__init__(self.batch_shape, (counted("max_points", max_points), *base.event_shape), validate_args=validate_args)
+        super().__init__(
+            self.batch_shape, (counted("max_points", max_points), *base.event_shape), validate_args=validate_args
+        )
 
     @property
     def batch_shape(self) -> Shape:
@@ -68,11 +77,15 @@ class NegativeBinomialProcess(dist.Distribution):
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         keys, shape = jax.random.split(key, 4), (*sample_shape, *self.batch_shape)
         known, size = len(self.atoms), self.event_shape[0]
-        count = jax.random.poisson(keys[0], jnp.exp(log_gamma(keys[1], self.total_shape, shape)) * self.exposure / self.rate)
+        count = jax.random.poisson(
+            keys[0], jnp.exp(log_gamma(keys[1], self.total_shape, shape)) * self.exposure / self.rate
+        )
         # Point i copies an atom or an earlier point, each with weight 1, or is new with weight `mass`.
         own = known + jnp.arange(size)
         pick = open_uniform(keys[2], (*shape, size)) * (own + real(self.mass)[..., None])
-        source = jnp.concatenate([jnp.broadcast_to(jnp.arange(known), (*shape, known)), jnp.minimum(pick, own).astype(own.dtype)], -1)
+        source = jnp.concatenate(
+            [jnp.broadcast_to(jnp.arange(known), (*shape, known)), jnp.minimum(pick, own).astype(own.dtype)], -1
+        )
         source = jax.lax.fori_loop(0, size.bit_length(), lambda _, s: jnp.take_along_axis(s, s, -1), source)
         atoms, fresh = _rows(self.atoms, self.base), _rows(self.base.sample(keys[3], (*shape, size)), self.base)
         places = jnp.concatenate([jnp.broadcast_to(atoms, (*shape, *atoms.shape)), fresh], -2)
@@ -83,12 +96,20 @@ class NegativeBinomialProcess(dist.Distribution):
         rows, base = _rows(value, self.base), quietly(self.base)
         present = ~jnp.isnan(rows).all(-1)
         repeats = jnp.vectorize(self._earlier_copies, signature="(n,d)->(n)")(rows)
-        safe = jnp.where(present[..., None], rows, _rows(self.base.support.feasible_like(jnp.zeros(self.base.event_shape)), self.base))
+        safe = jnp.where(
+            present[..., None],
+            rows,
+            _rows(self.base.support.feasible_like(jnp.zeros(self.base.event_shape)), self.base),
+        )
         log_base = jnp.where(base.support(safe), base.log_prob(safe), -jnp.inf)
         log_new = jnp.log(real(self.mass))[..., None] + (log_base if base.event_dim else log_base.sum(-1))
         urn = jnp.where(present, jnp.where(repeats > 0, jnp.log(jnp.maximum(repeats, 1)), log_new), 0.0).sum(-1)
         total = real(present.sum(-1))
-        log_prob = urn - log_rising(self.mass + len(self.atoms), total) + log_total_probability(total, self.total_shape, self.rate, self.exposure)
+        log_prob = (
+            urn
+            - log_rising(self.mass + len(self.atoms), total)
+            + log_total_probability(total, self.total_shape, self.rate, self.exposure)
+        )
         return jnp.where(jnp.isinf(rows).all((-2, -1)), jnp.nan, log_prob)
 
     def _earlier_copies(self, rows: Array) -> Array:
@@ -96,7 +117,9 @@ class NegativeBinomialProcess(dist.Distribution):
         places = jnp.concatenate([_rows(self.atoms, self.base), rows])
         order, index = jnp.lexsort(places.T), jnp.arange(len(places))
         starts = jnp.any(places[order] != jnp.roll(places[order], 1, 0), -1)
-        return real(jnp.zeros_like(index).at[order].set(index - jax.lax.cummax(jnp.where(starts, index, 0))))[len(self.atoms) :]
+        return real(jnp.zeros_like(index).at[order].set(index - jax.lax.cummax(jnp.where(starts, index, 0))))[
+            len(self.atoms) :
+        ]
 
 
 class GammaPoissonPosterior:
@@ -107,7 +130,13 @@ class GammaPoissonPosterior:
     """
 
     def __init__(
-        self, points: Numeric, mass: float, base: dist.Distribution, exposure: float = 1.0, scale: float = np.inf, gamma: float = 0.0
+        self,
+        points: Numeric,
+        mass: float,
+        base: dist.Distribution,
+        exposure: float = 1.0,
+        scale: float = np.inf,
+        gamma: float = 0.0,
     ) -> None:
         self.points = checked("points", points, lambda x: x == x, "real")
         self.points = self.points.reshape(-1, *base.event_shape) if np.ndim(self.points) else np.atleast_1d(self.points)
@@ -123,14 +152,18 @@ class GammaPoissonPosterior:
         """The mean and variance of λ(B), for a set B with that base probability and that many of the points."""
         inside, whole = self.mass * real(base_probability) + count, self.mass + len(self.points)
         mean = self.total.mean * inside / whole
-        return mean, (self.total.variance + self.total.mean**2) * inside * (inside + 1) / (whole * (whole + 1)) - mean**2
+        return mean, (self.total.variance + self.total.mean**2) * inside * (inside + 1) / (
+            whole * (whole + 1)
+        ) - mean**2
 
     def sample(self, key: Array, sample_shape: Shape = (), num_cells: int = 64) -> Measure:
         """Exact draws of the measure of `num_cells` cells along each axis, and of an atom at each point."""
         keys, cells, event_dim = jax.random.split(key, 3), cut(self.base, num_cells), self.base.event_dim
         spread = log_gamma(keys[0], self.mass * real(cells.probs), (*sample_shape, *np.shape(cells.probs)))
         atoms = log_gamma(keys[1], 1.0, (*sample_shape, len(self.points)))
-        both = joined(Measure(cells.locations, spread, cells.widths, event_dim), Measure(self.points, atoms, 0.0, event_dim))
+        both = joined(
+            Measure(cells.locations, spread, cells.widths, event_dim), Measure(self.points, atoms, 0.0, event_dim)
+        )
         log_total = log_gamma(keys[2], self.total.concentration, sample_shape) - jnp.log(self.rate)
         return replaced(both, log_weights=jax.nn.log_softmax(both.log_weights) + log_total[..., None])
 
@@ -148,6 +181,11 @@ def sample_shrinkage_measure(
     γ is mass - 1 by default, and must be below mass. The site `{name}_total` is |μ|, and `{name}_shares` the gamma
     process that is normalised to share it out; `sizes` is `num_cells` or `num_jumps`, as for `sample_measure`.
     """
-    prior = ShrinkagePrior(real(mass)[..., None] if is_traced(mass) else np.array([mass]), mass - 1 if gamma is None else gamma)
-    total, shares = numpyro.sample(f"{name}_total", prior), sample_measure(f"{name}_shares", GammaProcess(mass), base, **sizes)
+    prior = ShrinkagePrior(
+        real(mass)[..., None] if is_traced(mass) else np.array([mass]), mass - 1 if gamma is None else gamma
+    )
+    total, shares = (
+        numpyro.sample(f"{name}_total", prior),
+        sample_measure(f"{name}_shares", GammaProcess(mass), base, **sizes),
+    )
     return replaced(shares, log_weights=jax.nn.log_softmax(shares.log_weights) + jnp.log(total), name=None)

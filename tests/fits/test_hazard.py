@@ -29,7 +29,12 @@ def assert_agree(first, second):
     """Within Monte Carlo error and the accuracy rule."""
     (mean, sd), error = moments(second), standard_error(second, chains=True)
     assert_mean(first, mean, chains=True, expected_error=np.hypot(error, 0.0125 * sd))
-    assert_mean((first - mean) ** 2, sd**2, chains=True, expected_error=np.hypot(standard_error((second - mean) ** 2, chains=True), 0.025 * sd**2))
+    assert_mean(
+        (first - mean) ** 2,
+        sd**2,
+        chains=True,
+        expected_error=np.hypot(standard_error((second - mean) ** 2, chains=True), 0.025 * sd**2),
+    )
 
 
 @pytest.mark.parametrize("case", SURVIVAL)
@@ -42,7 +47,9 @@ def test_curves_follow_kaplan_meier(case):
 def test_coefficients_follow_coxph(case):
     answers, options = arguments("cox", case)
     mean, _ = in_r_order(converged(crmpp.fit_hazard(**options)), answers)
-    np.testing.assert_array_less(np.abs(mean - answers["efron_coef"]), (0.3 if answers["events"] >= 150 else 0.5) * np.array(answers["efron_se"]))
+    np.testing.assert_array_less(
+        np.abs(mean - answers["efron_coef"]), (0.3 if answers["events"] >= 150 else 0.5) * np.array(answers["efron_se"])
+    )
 
 
 @pytest.mark.parametrize("case", ["mgus2", "flchain"])
@@ -60,8 +67,13 @@ def test_intervals_follow_turnbull():
     for treat in (1, 2):
         answers = reference("interval_censored", f"bcdeter_treat{treat}")[0]
         assert_near(fit.survival(answers["times"]).sel(treat=treat), answers["npmle_surv"])
-    np.testing.assert_allclose(fit.hazard_ratio([20.0])[:, :, 0], fit.hazard([20.0])[:, :, 1] / fit.hazard([20.0])[:, :, 0])
-    answers, whole = reference("interval_censored", "bcdeter")[0], crmpp.fit_hazard(frame, time=("lower", "upper"), progress=False)
+    np.testing.assert_allclose(
+        fit.hazard_ratio([20.0])[:, :, 0], fit.hazard([20.0])[:, :, 1] / fit.hazard([20.0])[:, :, 0]
+    )
+    answers, whole = (
+        reference("interval_censored", "bcdeter")[0],
+        crmpp.fit_hazard(frame, time=("lower", "upper"), progress=False),
+    )
     assert_near(converged(whole).survival(answers["times"]), answers["npmle_surv"])
 
 
@@ -74,7 +86,9 @@ def test_recurrent_events_follow_the_mean_count(case):
 
 def test_panel_counts_follow_the_exact_times_they_came_from():
     answers = reference("recurrent", "bladder_exact")[0]
-    fit = converged(crmpp.fit_hazard(crmpp.datasets.bladder_panel(), entry="start", time="stop", count="count", progress=False))
+    fit = converged(
+        crmpp.fit_hazard(crmpp.datasets.bladder_panel(), entry="start", time="stop", count="count", progress=False)
+    )
     assert_near(fit.cumulative_hazard(answers["times"]), answers["mean"])
     assert fit.loo().score == "counts"
 
@@ -93,7 +107,9 @@ AT = [20.0, 100.0, 250.0, 500.0]
 def test_gibbs_cells_and_atoms_agree():
     def fit(method, **sizes):
         prior = crmpp.MixturePrior(levy.GammaProcess(3.0, 0.3), dist.Uniform(-200.0, 1200.0), **sizes)
-        return crmpp.fit_hazard(**VETERAN, kernel=kernels.Gaussian(200.0), prior=prior, method=method, chains=2, draws=1500)
+        return crmpp.fit_hazard(
+            **VETERAN, kernel=kernels.Gaussian(200.0), prior=prior, method=method, chains=2, draws=1500
+        )
 
     exact = fit("gibbs")
     assert 3 < exact.posterior["num_clusters"].mean() < 30
@@ -113,22 +129,36 @@ def test_default_sampler_agrees_with_gibbs_on_exact_times(monkeypatch):
 
 def test_monotone_kernel_with_few_cells_is_flagged():
     with pytest.warns(crmpp.ConvergenceWarning, match="cells are too coarse"):
-        fit = crmpp.fit_hazard(**VETERAN, kernel=kernels.Falling(), prior=crmpp.MixturePrior(num_cells=6), chains=2, draws=300)
+        fit = crmpp.fit_hazard(
+            **VETERAN, kernel=kernels.Falling(), prior=crmpp.MixturePrior(num_cells=6), chains=2, draws=300
+        )
     assert (fit.hazard(AT).diff("time") <= 0).all()
 
 
 def test_continuous_marks_and_a_prior_on_the_kernel():
     rng = np.random.default_rng(0)
     time = rng.exponential(size=150)
-    frame = pd.DataFrame({"time": np.minimum(time, 1.5), "event": time < 1.5, "size": np.where(time < 1.5, rng.normal(2 * time, 0.7), np.nan)})
+    frame = pd.DataFrame(
+        {
+            "time": np.minimum(time, 1.5),
+            "event": time < 1.5,
+            "size": np.where(time < 1.5, rng.normal(2 * time, 0.7), np.nan),
+        }
+    )
 
     def kernel():
         return kernels.Product(kernels.Gaussian(0.5), kernels.Gaussian(numpyro.sample("width", dist.Uniform(0.6, 0.8))))
 
     prior = crmpp.MixturePrior(num_cells=(12, 24))
-    fit = crmpp.fit_hazard(frame, time="time", event="event", mark="size", kernel=kernel, prior=prior, chains=2, draws=200, progress=False)
+    fit = crmpp.fit_hazard(
+        frame, time="time", event="event", mark="size", kernel=kernel, prior=prior, chains=2, draws=200, progress=False
+    )
     seen = frame.query("event and time <= 1")
     assert_near(fit.probability(0, 1, lambda size: size > 1), (seen["size"] > 1).sum() / 150)
     assert_near(fit.mark_mean(1.0), seen["size"].mean())
     future = fit.predict({"unused": np.zeros(20)})
-    assert_mean(((future["time"] <= 1) & (future["mark"] > 1)).mean("row") - fit.probability(0, 1, lambda size: size > 1), 0.0, chains=True)
+    assert_mean(
+        ((future["time"] <= 1) & (future["mark"] > 1)).mean("row") - fit.probability(0, 1, lambda size: size > 1),
+        0.0,
+        chains=True,
+    )

@@ -39,7 +39,10 @@ def test_coal(coal):
 
 def test_predictions(coal):
     assert_mean(coal.predictive_counts(0.5).values.ravel(), 96)
-    assert_mean([(pattern < 1890).sum() for pattern in coal.simulate(0.5, size=300)], coal.expected_count((1851, 1890)).mean() / 2)
+    assert_mean(
+        [(pattern < 1890).sum() for pattern in coal.simulate(0.5, size=300)],
+        coal.expected_count((1851, 1890)).mean() / 2,
+    )
     new = np.array([1860.0, 1900.0, 1950.0])
     densities = (0.01 * coal.intensity(new)).prod("point") * np.exp(-0.01 * coal.expected_count())
     assert_mean(densities, np.exp(coal.log_predictive(new, exposure=0.01)), chains=True)
@@ -63,13 +66,17 @@ def test_datetimes_and_replicates(coal):
 def test_flat_intensity_does_not_sag_at_the_edges():
     points = 6e5 + stats.qmc.Halton(2, seed=0).random(200)
     fit = crmpp.fit_intensity(points, [(6e5, 6e5 + 1)] * 2, **QUICK)
-    np.testing.assert_allclose(moments(fit.intensity(6e5 + np.array([[0, 0], [0.5, 1], [0.5, 0.5]])))[0], 200, rtol=0.15)
+    np.testing.assert_allclose(
+        moments(fit.intensity(6e5 + np.array([[0, 0], [0.5, 1], [0.5, 0.5]])))[0], 200, rtol=0.15
+    )
 
 
 def test_polygon_with_a_hole_and_types():
     window = shapely.Point(0, 0).buffer(1).difference(shapely.box(-0.3, -0.3, 0.3, 0.3))
     frame = pd.DataFrame(np.random.default_rng(0).uniform(-1, 1, (150, 2)), columns=["x", "y"])
-    frame = frame[shapely.contains_xy(window, frame.x, frame.y)].assign(side=lambda f: np.where(f.x > 0, "east", "west"))
+    frame = frame[shapely.contains_xy(window, frame.x, frame.y)].assign(
+        side=lambda f: np.where(f.x > 0, "east", "west")
+    )
     fit = crmpp.fit_intensity(frame, window, mark="side", **QUICK)
     assert_total(fit, len(frame))
     east = fit.expected_count([(0, 1), (-1, 1)])
@@ -88,10 +95,17 @@ def test_covariates_as_functions_and_grids_in_three_dimensions():
     points = points[rng.random(250) < np.exp(1.2 * (np.sin(9 * points[:, 0]) - 1))]
     axes = {"x": np.linspace(0, 1, 200), "y": [0.0, 1.0], "z": [0.0, 1.0]}
     grid = xr.DataArray(np.sin(9 * axes["x"])[:, None, None] * np.ones((2, 2)), axes).transpose("z", "x", "y")
-    fits = [crmpp.fit_intensity(points, [(0, 1)] * 3, covariates={"wave": wave}, **QUICK) for wave in (grid, lambda p: np.sin(9 * p[:, 0]))]
+    fits = [
+        crmpp.fit_intensity(points, [(0, 1)] * 3, covariates={"wave": wave}, **QUICK)
+        for wave in (grid, lambda p: np.sin(9 * p[:, 0]))
+    ]
     assert abs(fits[0].coefficients.mean() - 1.2) < 2 * fits[0].coefficients.std()
     assert_agree(*(fit.coefficients for fit in fits))
-    np.testing.assert_allclose(fits[0].expected_count([(0, 0.5), (0, 1), (0, 1)]) + fits[0].expected_count([(0.5, 1), (0, 1), (0, 1)]), fits[0].expected_count(), rtol=0.03)
+    np.testing.assert_allclose(
+        fits[0].expected_count([(0, 0.5), (0, 1), (0, 1)]) + fits[0].expected_count([(0.5, 1), (0, 1), (0, 1)]),
+        fits[0].expected_count(),
+        rtol=0.03,
+    )
 
 
 def test_chosen_kernel():
@@ -104,12 +118,17 @@ def test_nodes_meet_the_accuracy_rule(monkeypatch):
     points = reference("point_patterns", "redwoodfull")[1].values[::3]
     coarse = crmpp.fit_intensity(points, [(0, 1)] * 2, chains=2, progress=False)
     monkeypatch.setattr(lattice, "NODES_PER_WIDTH", 4)
-    assert_agree(coarse.intensity(points[:8]), crmpp.fit_intensity(points, [(0, 1)] * 2, chains=2, progress=False).intensity(points[:8]))
+    assert_agree(
+        coarse.intensity(points[:8]),
+        crmpp.fit_intensity(points, [(0, 1)] * 2, chains=2, progress=False).intensity(points[:8]),
+    )
 
 
 def test_chorley_with_its_polygon_and_duplicates():
     answers, frame = reference("point_patterns", "chorley")
-    fit = crmpp.fit_intensity(frame[["x", "y"]], shapely.Polygon(pd.read_csv(shared_file("chorley_window.csv"))), **QUICK)
+    fit = crmpp.fit_intensity(
+        frame[["x", "y"]], shapely.Polygon(pd.read_csv(shared_file("chorley_window.csv"))), **QUICK
+    )
     assert_total(fit, 1036)
     (x, y), counts = (answers[f"{axis}_breaks"] for axis in "xy"), answers["quadrat_counts"]
     for row, column in [(1, 1), (2, 2), (3, 1)]:

@@ -52,7 +52,10 @@ def closed_form(discount, c, power, t):
 @pytest.mark.parametrize(("discount", "c"), [(0, 0.05), (0, 1.0), (0, 30.0), (0, 1e4), (0.5, 1.0), (0.9, 2.0)])
 def test_draws_have_the_closed_form_mean_and_variance(discount, c):
     fit = fit_gehan(levy.StableBetaProcess(1.0, discount, c) if discount else levy.BetaProcess(1.0, c), draws=4000)
-    draws, (mean, square) = pooled(fit.survival(TIMES)), np.array([[closed_form(discount, c, k, t) for t in TIMES] for k in (1, 2)])
+    draws, (mean, square) = (
+        pooled(fit.survival(TIMES)),
+        np.array([[closed_form(discount, c, k, t) for t in TIMES] for k in (1, 2)]),
+    )
     variance = square - mean**2
     assert_mean(draws, mean, expected_error=0.0125 * np.sqrt(variance))
     assert_mean((draws - mean) ** 2, variance, expected_error=0.025 * variance + 1e-6)
@@ -69,7 +72,9 @@ def test_kaplan_meier_is_the_limit():
 
 def test_dirichlet_posterior_is_dirichlet():
     times, marks = np.array([1.0, 2, 2, 5, 9]), np.array([[0.0, 0], [1, 2], [1, 2], [-1, 0.5], [3, 1]])
-    prior = crmpp.SurvivalPrior(levy.DirichletProcess(4.0), dist.Gamma(2.0, 0.5), dist.Normal(np.zeros(2), 1.0).to_event(1))
+    prior = crmpp.SurvivalPrior(
+        levy.DirichletProcess(4.0), dist.Gamma(2.0, 0.5), dist.Normal(np.zeros(2), 1.0).to_event(1)
+    )
     fit = crmpp.fit_survival(time=times, event=True, mark=marks, prior=prior, progress=False)
     inside = 4 * np.diff(stats.gamma(2, scale=2).cdf([1.5, 6]))[0] * stats.norm.sf(0.5) + 2
     draws = fit.probability(1.5, 6, lambda x: x[:, 1] > 0.5)
@@ -99,7 +104,13 @@ def simulate_from_the_prior(rng, discount, c, rows):
     mass = v * np.append(1, np.cumprod(1 - v))[:-1]
     atom = rng.choice(len(v) + 1, rows, p=np.append(mass, 1 - mass.sum()))
     event_time, censor_time = np.append(places, np.inf)[atom], rng.uniform(0.3, 3, rows)
-    frame = pd.DataFrame({"time": np.minimum(event_time, censor_time), "event": event_time <= censor_time, "mark": np.append(marks, 0)[atom]})
+    frame = pd.DataFrame(
+        {
+            "time": np.minimum(event_time, censor_time),
+            "event": event_time <= censor_time,
+            "mark": np.append(marks, 0)[atom],
+        }
+    )
     return frame, [1 - mass[places <= 1].sum(), mass[(places <= 2) & (marks == 1)].sum()]
 
 
@@ -108,9 +119,21 @@ def test_posterior_ranks_of_the_truth_are_uniform(discount, c):
     """Each replicate is a stratum, so that one fit serves them all."""
     rng = np.random.default_rng(1)
     frames, truths = zip(*(simulate_from_the_prior(rng, discount, c, 12) for _ in range(300)), strict=True)
-    prior = crmpp.SurvivalPrior(levy.StableBetaProcess(1.0, discount, c), dist.Exponential(0.5), dist.Categorical(np.full(2, 0.5)))
+    prior = crmpp.SurvivalPrior(
+        levy.StableBetaProcess(1.0, discount, c), dist.Exponential(0.5), dist.Categorical(np.full(2, 0.5))
+    )
     data = pd.concat(frames, keys=range(300), names=["replicate"]).reset_index(0).reset_index(drop=True)
-    fit = crmpp.fit_survival(data, time="time", event="event", mark="mark", strata="replicate", prior=prior, chains=1, draws=99, progress=False)
+    fit = crmpp.fit_survival(
+        data,
+        time="time",
+        event="event",
+        mark="mark",
+        strata="replicate",
+        prior=prior,
+        chains=1,
+        draws=99,
+        progress=False,
+    )
     draws = np.stack([fit.survival(1.0)[0, ..., 0], fit.incidence(2.0).sel(mark=1)[0, ..., 0]], -1)
     for ranks in (draws < np.array(truths)).sum(0).T:
         assert stats.chisquare(np.bincount(ranks // 10, minlength=10)).pvalue > 1e-3
@@ -140,7 +163,9 @@ X = np.array([1.0, 0.5, -0.5, 0.0, 1.0, -2.0])
 
 def integrated():
     beta = numpyro.sample("beta", dist.Normal())
-    numpyro.sample("y", NeutralToTheRight(levy.BetaProcess(1.0, 2.0), dist.Uniform(0.0, 10.0), ROWS, beta * X), obs=ROWS.values)
+    numpyro.sample(
+        "y", NeutralToTheRight(levy.BetaProcess(1.0, 2.0), dist.Uniform(0.0, 10.0), ROWS, beta * X), obs=ROWS.values
+    )
 
 
 def written_out():
@@ -149,24 +174,40 @@ def written_out():
     process, times, deaths = levy.BetaProcess(1.0, 2.0), np.array([1.0, 2.0, 4.0]), np.array([1, 2, 1])
     edges = np.arange(6.0)
     with numpyro.plate("interval", 5), numpyro.handlers.reparam(config={"free": crmpp.LevyReparam()}):
-        free = process.increment(numpyro.sample("free", FergusonKlass(process.scale(-np.diff(np.log1p(-edges / 10))), 6))).sum(-1)
+        free = process.increment(
+            numpyro.sample("free", FergusonKlass(process.scale(-np.diff(np.log1p(-edges / 10))), 6))
+        ).sum(-1)
     with numpyro.plate("time", 3):
         x = numpyro.sample("fixed", FixedJump(process, deaths))
     z, dies = process.increment(x), (ROWS.time[:, None] == times) & ROWS.event[:, None]
     survived = (ROWS.time[:, None] >= edges[1:]) @ free + ((ROWS.time[:, None] >= times) & ~dies) @ z
-    numpyro.factor("y", -risk @ survived + jnp.log(-jnp.expm1(-risk * (dies @ z))[ROWS.event]).sum() - deaths @ process.log_jump(x))
+    numpyro.factor(
+        "y", -risk @ survived + jnp.log(-jnp.expm1(-risk * (dies @ z))[ROWS.event]).sum() - deaths @ process.log_jump(x)
+    )
     numpyro.deterministic("survival", jnp.exp(-free[:3].sum() - z[:2].sum()))
 
 
 def test_written_out_model_agrees_with_the_integrated_one():
     samples, _ = run_mcmc(NUTS(written_out), samples=3000)
-    mcmc = MCMC(LaplaceMetropolis(integrated), num_warmup=20, num_samples=2000, num_chains=2, chain_method="vectorized", progress_bar=False)
+    mcmc = MCMC(
+        LaplaceMetropolis(integrated),
+        num_warmup=20,
+        num_samples=2000,
+        num_chains=2,
+        chain_method="vectorized",
+        progress_bar=False,
+    )
     mcmc.run(jax.random.key(0))
     fit = crmpp.fit_from_mcmc(mcmc)
     for name, draws in ("beta", fit.coefficients), ("survival", fit.survival(3.0, log_risk=[0.0])):
         draws = draws.values.reshape(2, -1)
         for power in (1, 2):
-            assert_mean(samples[name] ** power, (draws**power).mean(), chains=True, expected_error=standard_error(draws**power, chains=True))
+            assert_mean(
+                samples[name] ** power,
+                (draws**power).mean(),
+                chains=True,
+                expected_error=standard_error(draws**power, chains=True),
+            )
 
 
 def test_hyperparameters_can_have_priors():
@@ -178,8 +219,12 @@ def test_hyperparameters_can_have_priors():
     log_c, log_rate = np.meshgrid(np.linspace(-2, 6, 80), np.linspace(-6, -1, 80))
     c, edges = np.exp(log_c)[..., None], np.unique(np.append(GEHAN.time, 0))
     at_risk, dead = (GEHAN.time.values >= edges[1:, None]).sum(1), GEHAN.groupby("time").event.sum().values
-    jumps = np.where(dead > 0, np.log(c) + log_rate[..., None] + special.betaln(np.maximum(dead, 1), c + at_risk - dead), 0).sum(-1)
+    jumps = np.where(
+        dead > 0, np.log(c) + log_rate[..., None] + special.betaln(np.maximum(dead, 1), c + at_risk - dead), 0
+    ).sum(-1)
     exposure = np.exp(log_rate) * ((c * (special.digamma(c + at_risk) - special.digamma(c))) @ np.diff(edges))
-    weights = special.softmax(jumps - exposure + stats.norm.logpdf(log_c, 1, 0.7) + stats.norm.logpdf(log_rate, -3, 0.5))
+    weights = special.softmax(
+        jumps - exposure + stats.norm.logpdf(log_c, 1, 0.7) + stats.norm.logpdf(log_rate, -3, 0.5)
+    )
     assert_mean(np.log(fit.posterior["c"]), (weights * log_c).sum(), chains=True)
     assert_mean(np.log(fit.posterior["rate"]), (weights * log_rate).sum(), chains=True)

@@ -24,9 +24,17 @@ Y = (np.arange(2000) + 0.5) / 2000
 
 # Each kernel beside its value and its integral from 0, in NumPy.
 KERNELS = {
-    "Gaussian": (kernels.Gaussian(0.2), lambda t: stats.norm.pdf(t, Y, 0.2), lambda t: stats.norm.cdf(t, Y, 0.2) - stats.norm.cdf(0, Y, 0.2)),
+    "Gaussian": (
+        kernels.Gaussian(0.2),
+        lambda t: stats.norm.pdf(t, Y, 0.2),
+        lambda t: stats.norm.cdf(t, Y, 0.2) - stats.norm.cdf(0, Y, 0.2),
+    ),
     "Dykstra-Laud": (kernels.DykstraLaud(), lambda t: 1.0 * (t >= Y), lambda t: np.maximum(t - Y, 0)),
-    "Ornstein-Uhlenbeck": (kernels.OrnsteinUhlenbeck(2.0), lambda t: 2 * np.exp(-2 * (t - Y)) * (t >= Y), lambda t: -np.expm1(-2 * np.maximum(t - Y, 0))),
+    "Ornstein-Uhlenbeck": (
+        kernels.OrnsteinUhlenbeck(2.0),
+        lambda t: 2 * np.exp(-2 * (t - Y)) * (t >= Y),
+        lambda t: -np.expm1(-2 * np.maximum(t - Y, 0)),
+    ),
 }
 
 
@@ -42,7 +50,13 @@ LEVIES = {
     "gamma": (levy.GammaProcess(2.0, 1.0), generalized_gamma(2, 0, 1)),
     "generalized gamma": (levy.GeneralizedGammaProcess(2.0, 0.4, 1.0), generalized_gamma(2, 0.4, 1)),
     "local": (lambda y: levy.GammaProcess(1 + 3 * y, 2 - y), generalized_gamma(1 + 3 * Y, 0, 2 - Y)),
-    "beta": (levy.BetaProcess(3.0, 1.0), (lambda n, g: 3 * special.gamma(n) * special.gammainc(n, g) / g**n, lambda g: 3 * (special.exp1(g) + np.log(g) + np.euler_gamma))),
+    "beta": (
+        levy.BetaProcess(3.0, 1.0),
+        (
+            lambda n, g: 3 * special.gamma(n) * special.gammainc(n, g) / g**n,
+            lambda g: 3 * (special.exp1(g) + np.log(g) + np.euler_gamma),
+        ),
+    ),
 }
 
 
@@ -51,12 +65,16 @@ def evidence(intensity, columns, exposure):
     moment, exponent = intensity
     sums = {0: 1.0}
     blocks = {
-        block: np.mean(moment(block.bit_count(), exposure) * np.prod([c for i, c in enumerate(columns) if block >> i & 1], 0))
+        block: np.mean(
+            moment(block.bit_count(), exposure) * np.prod([c for i, c in enumerate(columns) if block >> i & 1], 0)
+        )
         for block in range(1, 2 ** len(columns))
     }
     for subset in blocks:
         first = subset & -subset
-        sums[subset] = sum(blocks[b] * sums[subset ^ b] for b in range(first, subset + 1) if b & first and b & subset == b)
+        sums[subset] = sum(
+            blocks[b] * sums[subset ^ b] for b in range(first, subset + 1) if b & first and b & subset == b
+        )
     return sums[2 ** len(columns) - 1] * np.exp(-np.mean(exponent(exposure)))
 
 
@@ -66,7 +84,9 @@ def exact_moments(intensity, value, columns, exposure):
 
 
 def record_hazard(kernel, mu):
-    hazard = (kernel(AT[:, None], mu.locations[..., None, :], mu.widths[..., None, :]) * mu.weights[..., None, :]).sum(-1)
+    hazard = (kernel(AT[:, None], mu.locations[..., None, :], mu.widths[..., None, :]) * mu.weights[..., None, :]).sum(
+        -1
+    )
     numpyro.deterministic("moments", jnp.concatenate([hazard, hazard**2], -1))
 
 
@@ -87,7 +107,10 @@ def assert_exact(samples, expected, approximate=False):
     assert (standard_error(draws, chains=True) < 0.08 * draws.std((0, 1))).all()
 
 
-CASES = [(k, p) for k in KERNELS for p in ("gamma", "generalized gamma")] + [("Gaussian", "local"), ("Gaussian", "beta")]
+CASES = [(k, p) for k in KERNELS for p in ("gamma", "generalized gamma")] + [
+    ("Gaussian", "local"),
+    ("Gaussian", "beta"),
+]
 
 
 @pytest.mark.parametrize(("kernel_name", "levy_name"), CASES)
@@ -96,10 +119,16 @@ def test_gibbs_and_nuts_match_enumeration(kernel_name, levy_name):
     expected = exact_moments(intensity, value, [value(t) for t in TIME[EVENT == 1]], sum(map(integral, TIME)))
     model = censored_model(kernel, process, {"beta": 10, "generalized gamma": 20}.get(levy_name, 48))
     assert_exact(run_mcmc(MixtureGibbs(model, num_jumps=24), samples=800 if levy_name == "beta" else 6000)[0], expected)
-    assert_exact(run_mcmc(NUTS(model), warmup=200, samples=600 if levy_name == "generalized gamma" else 2000)[0], expected, approximate=True)
+    assert_exact(
+        run_mcmc(NUTS(model), warmup=200, samples=600 if levy_name == "generalized gamma" else 2000)[0],
+        expected,
+        approximate=True,
+    )
 
 
-@pytest.mark.parametrize("base", [dist.Uniform(), crmpp.Cells(Y[20::40], 0.0, np.full(50, 0.02))], ids=["diffuse", "discrete"])
+@pytest.mark.parametrize(
+    "base", [dist.Uniform(), crmpp.Cells(Y[20::40], 0.0, np.full(50, 0.02))], ids=["diffuse", "discrete"]
+)
 def test_coefficient_and_mass_are_updated_by_nuts(base):
     kernel, value, integral = KERNELS["Gaussian"]
     x = np.array([1.0, 1, -1, 1, -1, -1, 0, -1])
@@ -110,7 +139,12 @@ def test_coefficient_and_mass_are_updated_by_nuts(base):
         numpyro.sample("t", MixtureHazard(kernel, mu, event=EVENT, log_risk=beta * x), obs=TIME)
 
     betas, masses, columns = np.linspace(-3, 4, 15), np.linspace(0.3, 9, 15), [value(t) for t in TIME[EVENT == 1]]
-    weights = np.array([[evidence(generalized_gamma(m, 0, 1), columns, np.exp(b * x) @ integral(TIME[:, None])) for m in masses] for b in betas])
+    weights = np.array(
+        [
+            [evidence(generalized_gamma(m, 0, 1), columns, np.exp(b * x) @ integral(TIME[:, None])) for m in masses]
+            for b in betas
+        ]
+    )
     weights *= np.outer(stats.norm.pdf(betas) * np.exp(betas * (x @ EVENT)), stats.gamma.pdf(masses, 4, scale=0.5))
     samples, _ = run_mcmc(MixtureGibbs(model), samples=3000)
     assert_mean(samples["beta"], weights.sum(1) @ betas / weights.sum(), chains=True)
@@ -133,7 +167,9 @@ def test_intervals_panel_counts_points_and_strata():
     columns, shared = [value(0.7), value(0.75)], 2 * integral(1.0)
 
     def bracketed(extra):
-        return np.subtract(*(evidence(intensity, columns + extra, shared + integral(0.9) + integral(t)) for t in (0.1, 0.6)))
+        return np.subtract(
+            *(evidence(intensity, columns + extra, shared + integral(0.9) + integral(t)) for t in (0.1, 0.6))
+        )
 
     first = [bracketed([value(t)] * k) / bracketed([]) for k in (1, 2) for t in AT]
     panel = integral(0.5) - integral(0.2)
@@ -149,7 +185,11 @@ def test_every_chain_method(chain_method, float32):
     gibbs = MixtureGibbs(censored_model(kernel, LEVIES["gamma"][0]))
     mcmc = MCMC(gibbs, num_warmup=50, num_samples=1000, num_chains=2, chain_method=chain_method, progress_bar=False)
     mcmc.run(jax.random.key(0))
-    samples, columns, exposure = mcmc.get_samples(group_by_chain=True), [value(t) for t in TIME[EVENT == 1]], sum(map(integral, TIME))
+    samples, columns, exposure = (
+        mcmc.get_samples(group_by_chain=True),
+        [value(t) for t in TIME[EVENT == 1]],
+        sum(map(integral, TIME)),
+    )
     assert not np.array_equal(*samples["moments"])
     # The evidence is a polynomial in the mass whose powers count the clusters.
     moment, exponent = LEVIES["gamma"][1]
@@ -165,7 +205,9 @@ def test_kernel_pickles():
 
 
 def test_running_out_of_clusters_is_reported():
-    samples, fields = run_mcmc(MixtureGibbs(censored_model(kernels.Gaussian(0.2), levy.GammaProcess(50.0)), max_clusters=2), samples=20)
+    samples, fields = run_mcmc(
+        MixtureGibbs(censored_model(kernels.Gaussian(0.2), levy.GammaProcess(50.0)), max_clusters=2), samples=20
+    )
     assert fields["overflow"].all()
     assert np.isnan(samples["moments"]).all()
 

@@ -62,7 +62,9 @@ def test_remainder_matches_simulation():
 def test_remainder_of_a_beta_process_has_its_closed_form():
     # With c = 1 the jumps are exp(-ξ / mass), so the mean left out is mass · (mass / (mass + 1))^K.
     for num_jumps in (1, 10, 200):
-        assert levy.remainder_moments(levy.BetaProcess(3.0, 1.0), num_jumps)[0] == pytest.approx(3 * 0.75**num_jumps, rel=1e-6)
+        assert levy.remainder_moments(levy.BetaProcess(3.0, 1.0), num_jumps)[0] == pytest.approx(
+            3 * 0.75**num_jumps, rel=1e-6
+        )
 
 
 def test_chosen_number_of_jumps_is_the_fewest():
@@ -87,7 +89,9 @@ def test_zolotarev_density_matches_the_inverse_gaussian(mass, precision):
     law = stats.invgauss(mass / shape, scale=shape)
     totals = law.ppf([1e-6, 0.02, 0.5, 0.98, 1 - 1e-6])
     found = levy.InverseGaussianProcess(mass).log_total_density(jnp.log(totals))
-    np.testing.assert_allclose(found, law.logpdf(totals) + np.log(totals), atol=1e-6 if precision == "float64" else 1e-3)
+    np.testing.assert_allclose(
+        found, law.logpdf(totals) + np.log(totals), atol=1e-6 if precision == "float64" else 1e-3
+    )
 
 
 TOTALS = [

@@ -145,7 +145,9 @@ BAD = [-1.0, np.nan, np.inf]
 INVALID = [
     *((levy.GammaProcess, args) for bad in [*BAD, 0.0] for args in [(bad, 1.0), (1.0, bad)]),
     *((levy.BetaProcess, args) for bad in [*BAD, 0.0] for args in [(bad, 1.0), (1.0, bad)]),
-    *itertools.product([levy.GeneralizedGammaProcess, levy.StableBetaProcess], [(1.0, 1.0, 1.0), (1.0, -0.1, 1.0), (1.0, 0.0, 0.0)]),
+    *itertools.product(
+        [levy.GeneralizedGammaProcess, levy.StableBetaProcess], [(1.0, 1.0, 1.0), (1.0, -0.1, 1.0), (1.0, 0.0, 0.0)]
+    ),
     (levy.StableProcess, (1.0, 0.0)),
 ]
 

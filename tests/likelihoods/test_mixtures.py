@@ -23,7 +23,10 @@ KERNELS = {
     "Gaussian": (kernels.Gaussian(0.3), lambda t, y: stats.norm.pdf(t, y, 0.3)),
     "log-normal": (kernels.LogNormal(0.4, 0.2), lambda t, y: stats.lognorm.pdf(t + 0.2, 0.4, scale=y + 0.2)),
     "exponential": (kernels.Exponential(2.0), lambda t, y: stats.expon.pdf(t, scale=2 * y)),
-    "custom": (kernels.Custom(lambda t, y, s: 1 / (1 + (s * (t - y)) ** 2), params=(4.0,)), lambda t, y: 1 / (1 + 16 * (t - y) ** 2)),
+    "custom": (
+        kernels.Custom(lambda t, y, s: 1 / (1 + (s * (t - y)) ** 2), params=(4.0,)),
+        lambda t, y: 1 / (1 + 16 * (t - y) ** 2),
+    ),
 }
 
 
@@ -57,7 +60,9 @@ def test_every_kind_of_censoring():
     np.testing.assert_allclose(law.log_prob(lower), np.log(expected))
     late = MixtureHazard(kernels.DykstraLaud(), MU, event=False, entry=0.5, weights=2)
     assert late.log_prob(2.0) == pytest.approx(-2 * (cumulative(2.0) - cumulative(0.5)))
-    assert PanelCounts(kernels.DykstraLaud(), MU, 2.0, entry=0.5).log_prob(3) == pytest.approx(stats.poisson.logpmf(3, 2.75))
+    assert PanelCounts(kernels.DykstraLaud(), MU, 2.0, entry=0.5).log_prob(3) == pytest.approx(
+        stats.poisson.logpmf(3, 2.75)
+    )
 
 
 def test_censoring_far_in_the_tail(precision):
@@ -78,7 +83,10 @@ def test_marks_come_from_the_kernel_of_their_atom():
     mu = crmpp.Measure(np.array([[0.0, -5.0], [0.0, 5.0]]), np.log([1.0, 3.0]), event_dim=1)
     law = MixtureHazard(kernels.Product(kernels.DykstraLaud(), kernels.Gaussian(2.0)), mu)
     draws = law.sample(KEY, (5000,))
-    assert stats.kstest(draws[:, 1], lambda x: stats.norm.cdf(x, -5, 2) / 4 + stats.norm.cdf(x, 5, 2) * 3 / 4).pvalue > 1e-3
+    assert (
+        stats.kstest(draws[:, 1], lambda x: stats.norm.cdf(x, -5, 2) / 4 + stats.norm.cdf(x, 5, 2) * 3 / 4).pvalue
+        > 1e-3
+    )
     assert law.log_prob(np.array([0.5, 4.0])) == pytest.approx(np.log(stats.norm.pdf(4, [-5, 5], 2) @ [1, 3]) - 2)
 
 
@@ -100,8 +108,12 @@ def test_poisson_process_on_a_polygon_with_a_covariate():
     def intensity(y, x):
         return 20 * np.exp(-x - ((x - 0.6) / 0.4) ** 2 / 2 - ((y - 0.2) / 0.3) ** 2 / 2) / (2 * np.pi * 0.12)
 
-    total = integrate.dblquad(intensity, 0, 1, 0, lambda x: 1 - x)[0] - integrate.dblquad(intensity, 0.1, 0.3, 0.1, 0.3)[0]
-    assert law.log_prob(crmpp.pad_pattern([[0.5, 0.5]], 40)) == pytest.approx(np.log(intensity(0.5, 0.5)) - total, abs=2e-3)
+    total = (
+        integrate.dblquad(intensity, 0, 1, 0, lambda x: 1 - x)[0] - integrate.dblquad(intensity, 0.1, 0.3, 0.1, 0.3)[0]
+    )
+    assert law.log_prob(crmpp.pad_pattern([[0.5, 0.5]], 40)) == pytest.approx(
+        np.log(intensity(0.5, 0.5)) - total, abs=2e-3
+    )
     draws = np.asarray(law.sample(KEY, (1000,)))
     assert_mean(np.isfinite(draws[..., 0]).sum(1), total)
     assert_mean((draws[..., 0] > 0.5).sum(1), integrate.dblquad(intensity, 0.5, 1, 0, lambda x: 1 - x)[0])
@@ -111,7 +123,10 @@ def test_poisson_process_on_a_polygon_with_a_covariate():
 
 
 def test_overflow_is_reported():
-    laws = PoissonProcess(kernels.Gaussian(1.0), MU, (0, 1), 3, exposure=1e3), crmpp.distributions.NegativeBinomialProcess(1e3, dist.Normal(), 1.0, 3)
+    laws = (
+        PoissonProcess(kernels.Gaussian(1.0), MU, (0, 1), 3, exposure=1e3),
+        crmpp.distributions.NegativeBinomialProcess(1e3, dist.Normal(), 1.0, 3),
+    )
     for law in laws:
         draw = law.sample(KEY)
         assert jnp.isinf(draw).all()

@@ -32,7 +32,10 @@ PRIORS = {
     "stable-beta": (lambda: levy.StableBetaProcess(1.0, 0.4, 2.0), stable_beta(0.4, 2)),
     "gamma": (lambda: levy.GammaProcess(2.0, 3.0), lambda z, s: 2 * mp.exp(-3 * z) / z),
     "Dirichlet": (lambda: levy.DirichletProcess(3.0), dirichlet),
-    "custom": (lambda: levy.CustomProcess(lambda z: -1.2 * jnp.log(z) - z - z**2), lambda z, s: z**-1.2 * mp.exp(-z - z**2)),
+    "custom": (
+        lambda: levy.CustomProcess(lambda z: -1.2 * jnp.log(z) - z - z**2),
+        lambda z, s: z**-1.2 * mp.exp(-z - z**2),
+    ),
 }
 BASE = dist.Weibull(6.0, 1.5)
 ROWS = {
@@ -66,13 +69,16 @@ def exact_log_likelihood(name, rows, risk):
     for low, high in itertools.pairwise(np.unique([rows["entry"], rows["time"]])):
         at_risk = (rows["weights"] * risk)[(rows["entry"] <= low) & (high <= rows["time"])].sum()
         if name == "Dirichlet":
+
             def rate(s, r=at_risk):
                 c = 3 * mp.exp(-((s / 6) ** 1.5))
                 return c * (mp.digamma(c + r) - mp.digamma(c)) * base_hazard(s)
 
             total -= mp.quad(rate, [low, high])
         else:
-            total -= over_z(lambda z, r=at_risk: -mp.expm1(-r * z) * density(z, 0)) * ((high / 6) ** 1.5 - (low / 6) ** 1.5)
+            total -= over_z(lambda z, r=at_risk: -mp.expm1(-r * z) * density(z, 0)) * (
+                (high / 6) ** 1.5 - (low / 6) ** 1.5
+            )
     return float(total)
 
 
@@ -83,14 +89,20 @@ def log_likelihood(prior, data, log_risk=None, **options):
 @pytest.mark.parametrize("name", PRIORS)
 def test_likelihood_with_ties_weights_and_late_entry(name):
     data, prior = SurvivalData(**ROWS), PRIORS[name][0]()
-    assert log_likelihood(prior, data, LOG_RISK) == pytest.approx(exact_log_likelihood(name, ROWS, np.exp(LOG_RISK)), abs=1e-6)
+    assert log_likelihood(prior, data, LOG_RISK) == pytest.approx(
+        exact_log_likelihood(name, ROWS, np.exp(LOG_RISK)), abs=1e-6
+    )
     assert log_likelihood(prior, data) == pytest.approx(exact_log_likelihood(name, ROWS, np.ones(10)), abs=1e-6)
 
 
 @pytest.mark.parametrize("name", ["beta", "stable-beta", "gamma"])
 def test_likelihood_across_the_switch_from_series_to_quadrature(name):
     for survivors in (8, 20, 30, 45, 70, 3000):
-        rows = ROWS | {"weights": np.where(np.arange(10) == 8, survivors, ROWS["weights"]), "entry": np.zeros(10), "event": ROWS["event"] * (ROWS["time"] < 9)}
+        rows = ROWS | {
+            "weights": np.where(np.arange(10) == 8, survivors, ROWS["weights"]),
+            "entry": np.zeros(10),
+            "event": ROWS["event"] * (ROWS["time"] < 9),
+        }
         found = log_likelihood(PRIORS[name][0](), SurvivalData(**rows), LOG_RISK)
         assert found == pytest.approx(exact_log_likelihood(name, rows, np.exp(LOG_RISK)), abs=1e-6)
 
@@ -138,7 +150,11 @@ def test_small_early_risk_sets_survive_float32():
 
     exact = gradient()
     with jax.enable_x64(False):
-        np.testing.assert_allclose(jax.grad(lambda r: log_likelihood(levy.BetaProcess(1.0, 1.0), data, r))(log_risk.astype("f4"))[:2], exact, atol=1e-3)
+        np.testing.assert_allclose(
+            jax.grad(lambda r: log_likelihood(levy.BetaProcess(1.0, 1.0), data, r))(log_risk.astype("f4"))[:2],
+            exact,
+            atol=1e-3,
+        )
 
 
 def test_other_values_are_never_scored_as_the_data():
@@ -156,7 +172,9 @@ def posterior(law, count=20_000):
 @pytest.mark.parametrize("name", PRIORS)
 def test_fixed_jumps_given_covariates(name):
     rows = ROWS | {"weights": np.where(np.arange(10) == 4, 30, ROWS["weights"])}
-    draws = posterior(NeutralToTheRight(PRIORS[name][0](), BASE, SurvivalData(**rows), LOG_RISK), 4000 if name == "custom" else 20_000)
+    draws = posterior(
+        NeutralToTheRight(PRIORS[name][0](), BASE, SurvivalData(**rows), LOG_RISK), 4000 if name == "custom" else 20_000
+    )
     for column, t in enumerate([1, 2, 3, 7, 9]):
         density = jump_density(PRIORS[name][1], rows, np.exp(LOG_RISK), t)
         for u in (1, 30):
@@ -182,7 +200,10 @@ def test_tied_marks_are_summed_over_their_orders(name):
             share[mark], alive = alive * jump, alive * (1 - jump)
         weights.append(float(weight))
         shares.append(share)
-    exposure = sum(over_z(lambda z, r=r: -mp.expm1(-r * z) * density(z, 0)) * mass for r, mass in [(7, 3**-1.5), (1, 2**-1.5 - 3**-1.5)])
+    exposure = sum(
+        over_z(lambda z, r=r: -mp.expm1(-r * z) * density(z, 0)) * mass
+        for r, mass in [(7, 3**-1.5), (1, 2**-1.5 - 3**-1.5)]
+    )
     marks = dist.Categorical(np.array([0.2, 0.3, 0.5]))
     expected = np.log(np.mean(weights) * base_hazard(2) ** 3 * 0.03) - float(exposure)
     assert log_likelihood(PRIORS[name][0](), data, marks=marks) == pytest.approx(expected, abs=1e-6)

@@ -36,9 +36,15 @@ def test_fixed_jumps_match_quadrature(name):
     law = FixedJump(process, counts)
     draws = np.asarray(law.sample(KEY, (5000,)))
     for column, count in enumerate(counts):
-        x = np.linspace(draws[:, column].min() - 10 * draws[:, column].std(), draws[:, column].max() + 4 * draws[:, column].std(), 1500)
+        x = np.linspace(
+            draws[:, column].min() - 10 * draws[:, column].std(),
+            draws[:, column].max() + 4 * draws[:, column].std(),
+            1500,
+        )
         log_v = -np.log1p(np.exp(-x)) if process.on_unit_interval else x
-        log_density = count * log_v + np.array([float(mp.log(density(mp.mpf(t))) - 5 * increment(process, t)) for t in x])
+        log_density = count * log_v + np.array(
+            [float(mp.log(density(mp.mpf(t))) - 5 * increment(process, t)) for t in x]
+        )
         cdf = integrate.cumulative_simpson(np.exp(log_density - log_density.max()), x=x, initial=0)
         assert stats.kstest(np.interp(draws[:, column], x, cdf / cdf[-1]), "uniform").pvalue > 1e-3
         expected = log_density - log_density.max() - np.log(cdf[-1])
@@ -62,7 +68,9 @@ def test_fatal_increments_match_quadrature(name):
     draws = jax.jit(process.sample_fatal_increment)(KEY, jnp.full(20_000, 3.0))
 
     def moment(u):
-        return integral(lambda x: -mp.expm1(-3 * increment(process, x)) * mp.exp(-u * increment(process, x)) * density(x))
+        return integral(
+            lambda x: -mp.expm1(-3 * increment(process, x)) * mp.exp(-u * increment(process, x)) * density(x)
+        )
 
     assert_mean(np.exp(-draws[:, None] * np.array([0.3, 5.0])), [moment(0.3) / moment(0), moment(5) / moment(0)])
 
@@ -106,7 +114,9 @@ def assert_prior_moments(mass, total, chains=True):
     assert standard_error(total, chains).max() < 0.15
 
 
-@pytest.mark.parametrize(("site", "groups"), [*((site, None) for site in SITES), ("cells", 3), ("atoms", 3), ("jumps", 3)])
+@pytest.mark.parametrize(
+    ("site", "groups"), [*((site, None) for site in SITES), ("cells", 3), ("atoms", 3), ("jumps", 3)]
+)
 def test_nuts_reproduces_the_prior(site, groups, float32):
     model = mass_and_total(SITES[site], groups)
     samples, _ = run_mcmc(NUTS(model, target_accept_prob=0.9), samples=8000)
@@ -139,7 +149,9 @@ def test_every_parameter_can_have_a_prior(family, size):
         numpyro.deterministic("error", mu.total - mean)
 
     samples, _ = run_mcmc(NUTS(model, target_accept_prob=0.9), warmup=300, samples=1000)
-    assert_mean(np.stack([samples[name] for name in ("mass", "discount", "third", "error")], -1), [2, 0.4, 2, 0], chains=True)
+    assert_mean(
+        np.stack([samples[name] for name in ("mass", "discount", "third", "error")], -1), [2, 0.4, 2, 0], chains=True
+    )
 
 
 def test_svi_finds_a_conjugate_posterior():
@@ -154,7 +166,11 @@ def test_svi_finds_a_conjugate_posterior():
         numpyro.sample("x", Increments(levy.GammaProcess(1.0, 2.0), shape))
 
     def fitted(model, guide):
-        return SVI(model, guide, numpyro.optim.Adam(lambda i: 0.2 * 0.999**i), Trace_ELBO(16)).run(KEY, 4000, progress_bar=False).params
+        return (
+            SVI(model, guide, numpyro.optim.Adam(lambda i: 0.2 * 0.999**i), Trace_ELBO(16))
+            .run(KEY, 4000, progress_bar=False)
+            .params
+        )
 
     np.testing.assert_allclose(fitted(model, guide)["shape"], 2 + counts, rtol=0.05)
     centred = numpyro.handlers.reparam(model, REPARAM)

@@ -47,13 +47,20 @@ def test_intensity_that_depends_on_location(sizes):
 
     expected = -integrate.quad(lambda y: (1 + 3 * y) * np.log1p(y / (0.5 + y)), 0, 1)[0]
     assert crmpp.log_laplace_functional(local, dist.Uniform(), lambda y: y) == pytest.approx(expected, rel=1e-6)
-    assert_mean(np.exp(-draws_of(lambda: crmpp.sample_measure("mu", local, dist.Uniform(), **sizes).integrate(lambda y: y))), np.exp(expected))
+    assert_mean(
+        np.exp(-draws_of(lambda: crmpp.sample_measure("mu", local, dist.Uniform(), **sizes).integrate(lambda y: y))),
+        np.exp(expected),
+    )
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_totals_are_right_when_the_series_converges_slowly(sizes):
     processes = levy.GeneralizedGammaProcess(2.0, 0.99), levy.StableBetaProcess(2.0, 0.99, 1.0)
-    totals = draws_of(lambda: jnp.stack([crmpp.sample_measure(f"mu{i}", p, dist.Uniform(), **sizes).total for i, p in enumerate(processes)]))
+    totals = draws_of(
+        lambda: jnp.stack(
+            [crmpp.sample_measure(f"mu{i}", p, dist.Uniform(), **sizes).total for i, p in enumerate(processes)]
+        )
+    )
     assert_mean(totals, 2.0)
     assert_mean((totals - 2) ** 2, [0.02, 0.01])
 

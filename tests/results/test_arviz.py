@@ -18,7 +18,9 @@ from crmpp.infer import JitteredHMC, MixtureGibbs
 from crmpp.results import loo
 from tests.results.conftest import OPTIONS
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(Pareto|shape parameter)", "ignore::DeprecationWarning", "ignore::PendingDeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(Pareto|shape parameter)", "ignore::DeprecationWarning", "ignore::PendingDeprecationWarning"
+)
 
 
 def test_arviz_reads_every_fit(any_fit):
@@ -41,7 +43,11 @@ def test_comparisons(cox, smooth):
     ranking = list(crmpp.compare(fits).index)
     assert ranking[-1] == "plain"
     assert list(az.compare({name: fit.to_arviz(log_likelihood=True) for name, fit in fits.items()}).index) == ranking
-    for other in (smooth.loo(bins=False), smooth.loo(bins=[10, 20, 30, 40, 50, 60, 70]), crmpp.fit_survival(**OPTIONS | {"data": OPTIONS["data"][1:]})):
+    for other in (
+        smooth.loo(bins=False),
+        smooth.loo(bins=[10, 20, 30, 40, 50, 60, 70]),
+        crmpp.fit_survival(**OPTIONS | {"data": OPTIONS["data"][1:]}),
+    ):
         with pytest.raises(ValueError, match="cannot be compared"):
             crmpp.compare({"cox": cox, "other": other})
     with pytest.warns(UserWarning, match="other bins"):
@@ -51,7 +57,12 @@ def test_comparisons(cox, smooth):
 def test_loo_matches_exact_refits():
     """Under a Dirichlet prior and no censoring, a left-out row's bin has probability (α + others in it) / (k + n - 1)."""
     times, edges = np.arange(1.0, 61), np.array([0, 10.5, 30.5, 60])
-    fit = crmpp.fit_survival(time=times, event=True, prior=crmpp.SurvivalPrior(levy.DirichletProcess(2.0), dist.Exponential(0.05)), progress=False)
+    fit = crmpp.fit_survival(
+        time=times,
+        event=True,
+        prior=crmpp.SurvivalPrior(levy.DirichletProcess(2.0), dist.Exponential(0.05)),
+        progress=False,
+    )
     counts = np.histogram(times, edges)[0]
     exact = np.log((-2 * np.diff(np.exp(-0.05 * edges)) + counts - 1) / 61).repeat(counts)
     np.testing.assert_allclose(fit.loo(bins=edges[1:-1]).pointwise, exact, atol=0.02)
@@ -65,10 +76,20 @@ def test_mild_weights_need_no_smoothing(cox, monkeypatch):
 
 
 VETERAN = OPTIONS["data"]
-RAW = np.column_stack([VETERAN.trt, VETERAN.karno, VETERAN.age, *(VETERAN.celltype == level for level in ("large", "smallcell", "squamous"))]).astype(float)
+RAW = np.column_stack(
+    [
+        VETERAN.trt,
+        VETERAN.karno,
+        VETERAN.age,
+        *(VETERAN.celltype == level for level in ("large", "smallcell", "squamous")),
+    ]
+).astype(float)
 X, TIME, EVENT = (RAW - RAW.mean(0)) / RAW.std(0), VETERAN.time.to_numpy() / 1000, VETERAN.event.to_numpy()
 # R: coxph(Surv(time, event) ~ trt + karno + age + celltype, veteran)
-COXPH, COXPH_SE = np.array([0.303, -0.03269, -0.008903, -0.7765, -0.3225, -1.179]), np.array([0.2057, 0.005409, 0.009224, 0.2977, 0.2689, 0.2964])
+COXPH, COXPH_SE = (
+    np.array([0.303, -0.03269, -0.008903, -0.7765, -0.3225, -1.179]),
+    np.array([0.2057, 0.005409, 0.009224, 0.2977, 0.2689, 0.2964]),
+)
 
 
 def spntr(X, data):
@@ -99,8 +120,12 @@ def test_hand_written_programs_under_default_nuts(name, precision, cox):
     assert not fit.problems()
     assert fit.summary()["r_hat"].max() < 1.01
     np.testing.assert_array_less(np.abs(fit.coefficients.mean(("chain", "draw")) / RAW.std(0) - COXPH), 0.3 * COXPH_SE)
-    np.testing.assert_allclose(fit.survival([0.03, 0.2]).mean(("chain", "draw")), cox.survival([30, 200]).mean(("chain", "draw")), atol=0.02)
-    np.testing.assert_allclose(fit.survival(0.1, log_risk=fit.coefficients.values @ X.T).mean("row"), fit.survival(0.1), atol=1e-4)
+    np.testing.assert_allclose(
+        fit.survival([0.03, 0.2]).mean(("chain", "draw")), cox.survival([30, 200]).mean(("chain", "draw")), atol=0.02
+    )
+    np.testing.assert_allclose(
+        fit.survival(0.1, log_risk=fit.coefficients.values @ X.T).mean("row"), fit.survival(0.1), atol=1e-4
+    )
     assert fit.loo().elpd == pytest.approx(cox.loo().elpd, abs=12)
 
 
@@ -126,5 +151,7 @@ def test_programs_lower_for_cuda(name):
         return mcmc.get_samples()["beta"]
 
     leaves, structure = jax.tree.flatten(arguments)
-    exported = jax.export.export(jax.jit(lambda *leaves: run(jax.random.key(0), *jax.tree.unflatten(structure, leaves))), platforms=["cuda"])(*leaves)
+    exported = jax.export.export(
+        jax.jit(lambda *leaves: run(jax.random.key(0), *jax.tree.unflatten(structure, leaves))), platforms=["cuda"]
+    )(*leaves)
     assert "callback" not in exported.mlir_module()

@@ -39,7 +39,9 @@ SAME = {
     "polars": lambda: pl.from_pandas(CLEAN),
     "dict": lambda: CLEAN.to_dict("list"),
     "bool": lambda: CLEAN.astype({"event": bool}),
-    "words": lambda: CLEAN.assign(event=np.where(CLEAN.event, np.resize([" yes", "TRUE ", "Y"], 137), np.resize(["No", " false"], 137))),
+    "words": lambda: CLEAN.assign(
+        event=np.where(CLEAN.event, np.resize([" yes", "TRUE ", "Y"], 137), np.resize(["No", " false"], 137))
+    ),
     "numerals as text": lambda: CLEAN.astype(str).assign(time=lambda f: " " + f.time),
     "empty rows": lambda: through_csv(CLEAN.to_csv(index=False) + ",,,,,\n , , , , , \n"),
     "spaces after commas": lambda: through_csv(CLEAN.to_csv(index=False).replace(",", ", ")),
@@ -57,7 +59,9 @@ def test_awkward_column_names_and_arrays():
     for name in ("lambda", "ph.ecog", "âge"):
         frame = CLEAN.rename(columns={"karno": name})
         np.testing.assert_allclose(read(frame, covariates=f"log({name})"), read(CLEAN, covariates="log(karno)"))
-    np.testing.assert_array_equal(read(CLEAN, event=(CLEAN.event == 1).sort_values(), time=CLEAN.time.values), read(CLEAN))
+    np.testing.assert_array_equal(
+        read(CLEAN, event=(CLEAN.event == 1).sort_values(), time=CLEAN.time.values), read(CLEAN)
+    )
 
 
 def test_rows_never_at_risk_are_ignored():
@@ -84,7 +88,11 @@ ERRORS = [
     (spoilt("entry", 1e4), {"entry": "entry"}, "entry is after time in row 5"),
     (spoilt("entry", CLEAN.time[5]), {"entry": "entry"}, "event is at its entry time in row 5"),
     (spoilt("w", 0.5), {"weights": "w"}, "frequencies"),
-    *((spoilt(column, text), {}, f"{column} holds text.*in row 5") for column in ("time", "karno") for text in ("3,5", "1 200", "<5")),
+    *(
+        (spoilt(column, text), {}, f"{column} holds text.*in row 5")
+        for column in ("time", "karno")
+        for text in ("3,5", "1 200", "<5")
+    ),
     (CLEAN.assign(karno=[f"{i} kg" for i in range(137)]), {}, "not a plain number"),
     (spoilt("celltype", "Adeno"), {}, "differ only by case or spaces"),
     (spoilt("celltype", "adeno "), {}, "differ only by case or spaces"),
@@ -133,14 +141,21 @@ def test_degenerate_data_give_a_proper_fit(function, times, events, at, low, hig
 
 
 def test_entry_tied_with_an_event_is_not_at_risk_for_it():
-    options = {"time": [1.0, 2, 3], "event": [1, 0, 0], "entry": [0.0, 0, 1], "prior": crmpp.levy.BetaProcess(1.0, 1e-6)}
+    options = {
+        "time": [1.0, 2, 3],
+        "event": [1, 0, 0],
+        "entry": [0.0, 0, 1],
+        "prior": crmpp.levy.BetaProcess(1.0, 1e-6),
+    }
     assert_mean(crmpp.fit_survival(**options, **QUICK).survival(1.0).values.ravel(), 0.5)
 
 
 @BOTH
 def test_group_without_events_is_bounded_by_the_prior(function):
     with pytest.warns(UserWarning, match="no events where trt is 2"):
-        fit = function(CLEAN.assign(event=CLEAN.event * (CLEAN.trt == 1)), time="time", event="event", covariates="trt", **QUICK)
+        fit = function(
+            CLEAN.assign(event=CLEAN.event * (CLEAN.trt == 1)), time="time", event="event", covariates="trt", **QUICK
+        )
     assert -12 < fit.coefficients.mean() < -3
 
 
@@ -153,7 +168,10 @@ def test_invariance_to_order_unit_and_shift(function, random, unit, shift):
     first, second = function(CLEAN, **options), function(shuffled, **options)
     np.testing.assert_array_equal(first.survival(times), second.survival(times))
     moved = function(shuffled.assign(time=shuffled.time * unit, karno=shuffled.karno + shift), **options)
-    for old, new in (first.coefficients, moved.coefficients), (first.survival(times, new={"karno": [50]}), moved.survival(times * unit, new={"karno": [50 + shift]})):
+    for old, new in (
+        (first.coefficients, moved.coefficients),
+        (first.survival(times, new={"karno": [50]}), moved.survival(times * unit, new={"karno": [50 + shift]})),
+    ):
         assert_mean(new, old.mean(("chain", "draw")), chains=True, expected_error=standard_error(old, chains=True))
 
 

@@ -35,14 +35,21 @@ def test_the_prior_s_region_is_marked(smooth, ax):
 
 def test_stacked_incidence(ax):
     fit = crmpp.fit_survival(**OPTIONS, mark="celltype", draws=100)
-    assert [text.get_text() for text in fit.plot(ax=ax).get_legend().get_texts()] == ["squamous", "smallcell", "large", "adeno"]
+    assert [text.get_text() for text in fit.plot(ax=ax).get_legend().get_texts()] == [
+        "squamous",
+        "smallcell",
+        "large",
+        "adeno",
+    ]
     assert ax.collections[-1].get_paths()[0].vertices[:, 1].max() == pytest.approx(1 - fit.survival(999).mean())
 
 
 def test_forest(cox, ax):
     cox.plot("forest", ax=ax)
     assert [label.get_text() for label in ax.get_yticklabels()] == list(cox.coefficients.term.values)
-    np.testing.assert_allclose(ax.lines[1].get_xdata().astype(float), np.exp(cox.coefficients.median(("chain", "draw"))), rtol=1e-3)
+    np.testing.assert_allclose(
+        ax.lines[1].get_xdata().astype(float), np.exp(cox.coefficients.median(("chain", "draw"))), rtol=1e-3
+    )
 
 
 def test_checks_and_prior_against_posterior(smooth, ax):

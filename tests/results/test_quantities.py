@@ -20,7 +20,9 @@ def test_a_value_never_depends_on_what_else_was_asked(survival_fit):
     for quantity in (survival_fit.survival, survival_fit.cumulative_hazard, survival_fit.rmst):
         together = quantity(times, new=ONE)
         for index in (0, 2, 3):
-            np.testing.assert_allclose(quantity([times[index]], new=ONE)[..., 0], together[..., index], rtol=1e-10, atol=1e-300)
+            np.testing.assert_allclose(
+                quantity([times[index]], new=ONE)[..., 0], together[..., index], rtol=1e-10, atol=1e-300
+            )
     assert (survival_fit.survival(0.0, new=ONE) == 1).all()
 
 
@@ -30,7 +32,9 @@ def test_restricted_mean_and_quantiles_belong_to_the_curve(survival_fit):
     np.testing.assert_allclose(survival_fit.rmst(400.0, over=FRAME[:3]), integrate.trapezoid(curves, grid), atol=0.11)
     np.testing.assert_allclose(survival_fit.quantile(0.4, over=FRAME[:3]), grid[(curves > 0.6).sum(-1)], atol=0.21)
     assert np.isinf(survival_fit.quantile(0.999, new={"karno": [150], "celltype": ["squamous"]})).mean() > 0.95
-    np.testing.assert_allclose(survival_fit.survival([50, 200], given=100, over=FRAME[:3]), curves[..., [500, 1000]] / curves[..., 500, None])
+    np.testing.assert_allclose(
+        survival_fit.survival([50, 200], given=100, over=FRAME[:3]), curves[..., [500, 1000]] / curves[..., 500, None]
+    )
 
 
 def test_hazard_is_the_slope_of_the_cumulative_hazard(smooth):
@@ -60,7 +64,9 @@ def test_frailty_is_integrated_out():
     variance = np.array([1e-9, 0.3, 2.0])
     nodes, weights = population.Effects(np.zeros((3, 0, 1)), variance).frailty_nodes()
     for depth in (0.1, 1.0, 10.0):
-        np.testing.assert_allclose(np.exp(-depth * nodes) @ weights, np.exp(-np.log1p(variance * depth) / variance), atol=5e-4)
+        np.testing.assert_allclose(
+            np.exp(-depth * nodes) @ weights, np.exp(-np.log1p(variance * depth) / variance), atol=5e-4
+        )
 
 
 def test_new_rows_are_checked(cox):
@@ -88,7 +94,12 @@ def test_simultaneous_bands_hold_fresh_paths(cox):
     times = np.linspace(1, 900, 150)
     band = crmpp.bands(cox.survival(times, new=ONE), simultaneous=True)
     fresh = crmpp.fit_survival(**OPTIONS, covariates="karno + celltype", seed=1).survival(times, new=ONE)
-    assert_mean(((band["lower"] <= fresh) & (fresh <= band["upper"])).all("time").transpose("chain", "draw", ...), 0.95, chains=True, expected_error=0.004)
+    assert_mean(
+        ((band["lower"] <= fresh) & (fresh <= band["upper"])).all("time").transpose("chain", "draw", ...),
+        0.95,
+        chains=True,
+        expected_error=0.004,
+    )
 
 
 def test_predictions_follow_the_curves(survival_fit):
@@ -104,7 +115,9 @@ def test_predictive_check_catches_a_wrong_model(smooth):
 
 def test_proportional_hazards_check_matches_r(cox):
     """R: cox.zph(coxph(Surv(time, event) ~ karno + celltype, veteran, ties = "breslow"), "rank", terms = FALSE)."""
-    np.testing.assert_allclose(cox.check_proportional_hazards().loc[["karno", "global"], "chi2"], [14.74, 23.74], rtol=0.1)
+    np.testing.assert_allclose(
+        cox.check_proportional_hazards().loc[["karno", "global"], "chi2"], [14.74, 23.74], rtol=0.1
+    )
 
 
 def test_summary(any_fit):
@@ -112,7 +125,9 @@ def test_summary(any_fit):
     assert table["r_hat"].max() < 1.02
     assert table.index[0] in repr(any_fit)
     if "coefficients" in any_fit.posterior:
-        assert table.loc["karno", "ratio_upper"] == pytest.approx(np.exp(any_fit.coefficients.sel(term="karno").quantile(0.975).item()), rel=1e-4)
+        assert table.loc["karno", "ratio_upper"] == pytest.approx(
+            np.exp(any_fit.coefficients.sel(term="karno").quantile(0.975).item()), rel=1e-4
+        )
 
 
 def test_users_text_stays_text():

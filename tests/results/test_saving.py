@@ -83,7 +83,12 @@ def test_a_failed_save_keeps_the_old_file(cox, tmp_path, monkeypatch):
 
 def test_code_is_neither_saved_nor_loaded(cox, coal, tmp_path, monkeypatch):
     fit, path = pickle.loads(pickle.dumps(cox)), tmp_path / "fit.nc"
-    for formula in ("np.tanh(karno)", f"I(open({str(tmp_path / 'ran')!r}, 'w'))", "I(karno.values)", "I([x for x in karno])"):
+    for formula in (
+        "np.tanh(karno)",
+        f"I(open({str(tmp_path / 'ran')!r}, 'w'))",
+        "I(karno.values)",
+        "I([x for x in karno])",
+    ):
         fit.sample.design.formula = formula
         with pytest.raises(ValueError, match="known transforms"):
             fit.save(path)

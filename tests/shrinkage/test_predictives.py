@@ -60,7 +60,9 @@ def test_poisson_risk_matches_enumeration(plug_in):
 
 
 def test_published_risk_reductions():
-    np.testing.assert_allclose(poisson_risk_reduction(1.0, np.array([1.5, 5]), np.array([0.5, 4])), [0.120313, 1.704755], atol=1e-6)
+    np.testing.assert_allclose(
+        poisson_risk_reduction(1.0, np.array([1.5, 5]), np.array([0.5, 4])), [0.120313, 1.704755], atol=1e-6
+    )
 
 
 TOTALS = np.geomspace(1e-3, 1e3, 40)
@@ -94,7 +96,9 @@ def test_stein_predictive_is_the_posterior_mixture():
     pooled = (x / 1.44 + y / 0.64) / (1 / 1.44 + 1 / 0.64)
     flat = stats.norm.logpdf(y, x, np.hypot(1.2, 0.8)).sum()
     assert NormalPredictive(x, 1.2, 0.8, "flat").log_prob(y) == pytest.approx(flat)
-    assert law.log_prob(y) == pytest.approx(flat + np.log(marginal(pooled, 1 / (1 / 1.44 + 1 / 0.64)) / marginal(x, 1.44)), abs=1e-7)
+    assert law.log_prob(y) == pytest.approx(
+        flat + np.log(marginal(pooled, 1 / (1 / 1.44 + 1 / 0.64)) / marginal(x, 1.44)), abs=1e-7
+    )
     slopes = [np.log(marginal(x + step, 1.44) / marginal(x - step, 1.44)) / 2e-5 for step in 1e-5 * np.eye(5)]
     np.testing.assert_allclose(law.posterior_mean, x + 1.44 * np.array(slopes), atol=1e-6)
     draws = law.sample(KEY, (20_000,))
@@ -105,7 +109,11 @@ def test_stein_predictive_is_the_posterior_mixture():
 
 def test_stein_dominates_the_flat_prior_which_dominates_plugging_in():
     means = np.array([0.0, 0.5, 2.0, 5.0, 20.0])[:, None] * np.eye(4)[0]
-    stein, flat, plugged = normal_risk(means, 1.0, 0.7), normal_risk(means, 1.0, 0.7, "flat"), normal_risk(means, 1.0, 0.7, "flat", True)
+    stein, flat, plugged = (
+        normal_risk(means, 1.0, 0.7),
+        normal_risk(means, 1.0, 0.7, "flat"),
+        normal_risk(means, 1.0, 0.7, "flat", True),
+    )
     assert ((stein < flat) & (flat < plugged)).all()
     x, y = means[2] + np.array([1.0, 0.7])[:, None, None] * RNG(0).normal(size=(2, 20_000, 4))
     truth, law = stats.norm.logpdf(y, means[2], 0.7).sum(1), NormalPredictive(x, 1.0, 0.7)
@@ -131,14 +139,21 @@ def test_process_agrees_with_the_counts_of_a_partition(scale, gamma):
     # Two points, at the double atom or at one new place: the base is uniform, so its density is a probability.
     two = np.isfinite(draws).sum(1) == 2
     assert_mean(two & (draws[:, :2] == 0.2).all(1), np.exp(law.log_prob(pad_pattern([0.2, 0.2], 60))) / 2)
-    assert_mean(two & (draws[:, 0] == draws[:, 1]) & ~np.isin(draws[:, 0], [0.1, 0.2, 0.9]), np.exp(law.log_prob(pad_pattern([0.4, 0.4], 60))) / 2)
+    assert_mean(
+        two & (draws[:, 0] == draws[:, 1]) & ~np.isin(draws[:, 0], [0.1, 0.2, 0.9]),
+        np.exp(law.log_prob(pad_pattern([0.4, 0.4], 60))) / 2,
+    )
 
 
 def test_improper_priors_in_a_program_convert_to_arviz():
     counts, points, kernel = np.array([0, 3, 1]), np.array([0.3, 0.35, 0.6]), kernels.Gaussian(0.1)
 
     def model():
-        numpyro.sample("counts", dist.Poisson(2 * numpyro.sample("rates", ShrinkagePrior(np.full(3, 0.5), 0.5))).to_event(1), obs=counts)
+        numpyro.sample(
+            "counts",
+            dist.Poisson(2 * numpyro.sample("rates", ShrinkagePrior(np.full(3, 0.5), 0.5))).to_event(1),
+            obs=counts,
+        )
         mu = sample_shrinkage_measure("mu", 4.0, dist.Uniform(), num_cells=16)
         numpyro.sample("points", PoissonProcess(kernel, mu, (-1, 2), 3, exposure=2.0), obs=points)
 
@@ -158,10 +173,20 @@ def test_a_kernel_mixture_gains_as_much():
 
     def log_likelihood():
         points = rng.normal(0.3, 0.15, rng.poisson(1.0))
-        return np.log(weights @ np.asarray(kernels.Gaussian(0.15)(jnp.asarray(pad_pattern(points, 12))[None], centres[:, None]))[:, : len(points)]).sum(1) - totals
+        return (
+            np.log(
+                weights
+                @ np.asarray(kernels.Gaussian(0.15)(jnp.asarray(pad_pattern(points, 12))[None], centres[:, None]))[
+                    :, : len(points)
+                ]
+            ).sum(1)
+            - totals
+        )
 
     gains = []
     for _ in range(1000):
         past, future = log_likelihood(), log_likelihood()
-        gains.append(np.diff(special.logsumexp(log_priors + past + future, 1) - special.logsumexp(log_priors + past, 1)))
+        gains.append(
+            np.diff(special.logsumexp(log_priors + past + future, 1) - special.logsumexp(log_priors + past, 1))
+        )
     assert_mean(gains, poisson_risk_reduction(1.0, mass, mass - 1), expected_error=0.02)

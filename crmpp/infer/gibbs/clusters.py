@@ -41,7 +41,9 @@ class Partition(NamedTuple):
 
 
 class Conditionals(ABC):
-    def __init__(self, site: MeasureSite, batch: Shape, observed: dict[str, Observed], events: dict[str, Events]) -> None:
+    def __init__(
+        self, site: MeasureSite, batch: Shape, observed: dict[str, Observed], events: dict[str, Events]
+    ) -> None:
         self.site, self.batch, self.observed, self.events = site, batch, observed, events
 
     @abstractmethod
@@ -74,8 +76,10 @@ class Conditionals(ABC):
 
     def _log_kernels(self, partition: Partition, locations: Numeric, spread: Numeric = 0.0) -> Array:
         """Σ log k(x, y) over each cluster's events."""
-        values = {name: site.log_kernel(locations, spread)[self.events[name].row, partition.cluster[name]]
-                  for name, site in self.observed.items()}
+        values = {
+            name: site.log_kernel(locations, spread)[self.events[name].row, partition.cluster[name]]
+            for name, site in self.observed.items()
+        }
         return self._tally(values, partition.cluster, partition.counts.shape[-1])
 
     def _allocate(self, key: Array, measure: Measure) -> dict[str, Array]:
@@ -113,7 +117,9 @@ class CellConditionals(Conditionals):
     def log_marginal(self, partition: Partition) -> Array:
         (cells, levy), counts = self._prior(), partition.counts
         exposure = self.exposure(cells.locations, cells.widths)
-        weights = log_rising(levy.mass, counts) - counts * jnp.log(levy.rate + exposure) - levy.laplace_exponent(exposure)
+        weights = (
+            log_rising(levy.mass, counts) - counts * jnp.log(levy.rate + exposure) - levy.laplace_exponent(exposure)
+        )
         return (weights + self._log_kernels(partition, cells.locations, cells.widths)).sum()
 
     def sample_measure(self, key: Array, partition: Partition) -> Measure:
@@ -127,7 +133,13 @@ class AtomConditionals(Conditionals):
     """Proposition 2. The measure is its fixed jumps, then a Ferguson-Klass series, then that series' mean remainder."""
 
     def __init__(
-        self, site: MeasureSite, batch: Shape, observed: dict[str, Observed], events: dict[str, Events], max_clusters: int, num_jumps: int
+        self,
+        site: MeasureSite,
+        batch: Shape,
+        observed: dict[str, Observed],
+        events: dict[str, Events],
+        max_clusters: int,
+        num_jumps: int,
     ) -> None:
         super().__init__(site, batch, observed, events)
         assert isinstance(self.site.base, dist.Distribution)
@@ -155,8 +167,12 @@ class AtomConditionals(Conditionals):
     def initial(self, key: Array) -> Partition:
         # A few heavy atoms everywhere keep the first sweep from giving each event a cluster of its own.
         events = sum(len(self.events[name].row) for name in self.observed)
-        counts = jnp.where(jnp.arange(self.max_clusters) < self.max_clusters // 3, 1.0 + events // self.max_clusters * 3, 0.0)
-        return Partition(self._sample_locations(key, self.max_clusters), jnp.broadcast_to(counts, (*self.batch, len(counts))), {})
+        counts = jnp.where(
+            jnp.arange(self.max_clusters) < self.max_clusters // 3, 1.0 + events // self.max_clusters * 3, 0.0
+        )
+        return Partition(
+            self._sample_locations(key, self.max_clusters), jnp.broadcast_to(counts, (*self.batch, len(counts))), {}
+        )
 
     def _group(self, key: Array, measure: Measure) -> Partition:
         allocation_key, jitter_key, filler_key = jax.random.split(key, 3)
@@ -205,7 +221,9 @@ class AtomConditionals(Conditionals):
     def log_marginal(self, partition: Partition) -> Array:
         cells, locations = self.cells, partition.locations
         lost = size_exponent(self.site.levy_along(cells.locations), self.exposure(cells.locations, cells.widths))
-        clusters = self._log_cluster_weights(partition, locations) + jnp.where(partition.counts > 0, self._log_base(locations), 0.0)
+        clusters = self._log_cluster_weights(partition, locations) + jnp.where(
+            partition.counts > 0, self._log_base(locations), 0.0
+        )
         return clusters.sum() - (lost * cells.probs * jnp.ones((*self.batch, 1))).sum()
 
     def sample_measure(self, key: Array, partition: Partition) -> Measure:
@@ -224,6 +242,13 @@ class AtomConditionals(Conditionals):
         smallest = cell_levy.from_log_increment(cell_levy.propose_increment(log_xi[..., -1:])[0])
         return joined(
             Measure(partition.locations, jnp.where(counts == 0, -jnp.inf, fixed), 0.0, event_dim),
-            Measure(locations, jnp.where(kept, levy.log_jump(levy.from_log_increment(log_z)), -jnp.inf), 0.0, event_dim),
-            Measure(cells.locations, cell_levy.log_moments_below(smallest)[0] + jnp.log(real(cells.probs)), cells.widths, event_dim),
+            Measure(
+                locations, jnp.where(kept, levy.log_jump(levy.from_log_increment(log_z)), -jnp.inf), 0.0, event_dim
+            ),
+            Measure(
+                cells.locations,
+                cell_levy.log_moments_below(smallest)[0] + jnp.log(real(cells.probs)),
+                cells.widths,
+                event_dim,
+            ),
         )

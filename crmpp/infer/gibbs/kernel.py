@@ -28,7 +28,9 @@ class MixtureGibbs(ModelKernel):
         max_events: Room for a site's events. It is needed only if counts or weights above 1 are traced by `jit`.
     """
 
-    def __init__(self, model: Model, max_clusters: int = 96, num_jumps: int = 64, max_events: int | None = None) -> None:
+    def __init__(
+        self, model: Model, max_clusters: int = 96, num_jumps: int = 64, max_events: int | None = None
+    ) -> None:
         super().__init__(model)
         self._sizes = Sizes(counted("max_clusters", max_clusters), counted("num_jumps", num_jumps), max_events)
         self._shapes: dict[str, tuple[Shape, list[Shape]]] = {}
@@ -45,7 +47,9 @@ class MixtureGibbs(ModelKernel):
         def recorded(site: MeasureSite) -> Measure:
             batch, shapes = self._shapes[site.name]
             parts = [
-                numpyro.sample(f"{site.name}_{part}", dist.Uniform().expand(shape).to_event(len(shape) - len(batch)).mask(False))
+                numpyro.sample(
+                    f"{site.name}_{part}", dist.Uniform().expand(shape).to_event(len(shape) - len(batch)).mask(False)
+                )
                 for part, shape in zip(MEASURE_PARTS, shapes, strict=True)
             ]
             return Measure(*parts, event_dim=site.event_dim)

@@ -31,7 +31,11 @@ class Observed(NamedTuple):
 
     def completed(self, times: Array | None) -> "Observed":
         """The site with imputed `times` in place of its intervals."""
-        return self if times is None or not isinstance(self.law, MixtureHazard) else Observed(self.law.with_exact_times(), times)
+        return (
+            self
+            if times is None or not isinstance(self.law, MixtureHazard)
+            else Observed(self.law.with_exact_times(), times)
+        )
 
     def counts(self) -> Array:
         return jnp.broadcast_to(self.law.counts(self.value), self._shapes()[0]).ravel()
@@ -39,17 +43,23 @@ class Observed(NamedTuple):
     def _shapes(self) -> tuple[Shape, Shape]:
         """The shapes of the rates and of the exposures."""
         law, value = self
-        return jax.eval_shape(lambda: law.rates(value, law.pieces)).shape, jax.eval_shape(lambda: law.exposures(value, law.pieces)).shape
+        return jax.eval_shape(lambda: law.rates(value, law.pieces)).shape, jax.eval_shape(
+            lambda: law.exposures(value, law.pieces)
+        ).shape
 
     def members(self) -> tuple[Array, Array]:
         """Which of the batch of measures each rate, and each exposure, belongs to."""
         (rates, exposures), batch = self._shapes(), self.law.measure.batch_shape
         own = jnp.arange(math.prod(batch)).reshape(batch) if self.law.stratum is None else jnp.asarray(self.law.stratum)
         own = jnp.broadcast_to(own, exposures)
-        return jnp.broadcast_to(own.reshape(exposures + (1,) * (len(rates) - len(exposures))), rates).ravel(), own.ravel()
+        return jnp.broadcast_to(
+            own.reshape(exposures + (1,) * (len(rates) - len(exposures))), rates
+        ).ravel(), own.ravel()
 
     def _unit(self, locations: Numeric, spread: Numeric) -> Pieces:
-        return Pieces(jnp.asarray(locations), jnp.broadcast_to(real(spread), jnp.shape(locations)), None, self.law.stratum)
+        return Pieces(
+            jnp.asarray(locations), jnp.broadcast_to(real(spread), jnp.shape(locations)), None, self.law.stratum
+        )
 
     def log_kernel(self, locations: Numeric, spread: Numeric = 0.0) -> Array:
         matrix = self.law.rates(self.value, self._unit(locations, spread))
@@ -59,7 +69,11 @@ class Observed(NamedTuple):
         """g(y) for each member of the batch."""
         matrix, batch = self.law.exposures(self.value, self._unit(locations, spread)), self.law.measure.batch_shape
         matrix = matrix.reshape(len(matrix), -1).T
-        return jax.ops.segment_sum(matrix, self.members()[1], math.prod(batch)).reshape(*batch, -1) if batch else matrix.sum(0)
+        return (
+            jax.ops.segment_sum(matrix, self.members()[1], math.prod(batch)).reshape(*batch, -1)
+            if batch
+            else matrix.sum(0)
+        )
 
 
 class Reading(NamedTuple):
@@ -83,8 +97,10 @@ class _SetAside(Messenger):
         law = unwrapped(msg["fn"])
         if isinstance(law, IntensityLaw):
             if law.measure.name is None or msg["scale"] is not None:
-                raise ValueError(f"MixtureGibbs needs the site {msg['name']!r} to use a measure just as sample_measure "
-                                 "returned it, and weights= in place of a scale or a subsample.")
+                raise ValueError(
+                    f"MixtureGibbs needs the site {msg['name']!r} to use a measure just as sample_measure "
+                    "returned it, and weights= in place of a scale or a subsample."
+                )
             self.observed[msg["name"]] = Observed(law, msg["value"])
             msg["fn"] = msg["fn"].mask(False)
 
@@ -109,7 +125,9 @@ def event_capacity(site: Observed, max_events: int | None) -> int:
         if isinstance(site.law, MixtureHazard) and site.is_bracketed:
             waiting = site.law.bracketed(site.value) * site.law.weights
             if not isinstance(waiting, jax.core.Tracer) and waiting.max() > 1:
-                raise ValueError("MixtureGibbs imputes one time a row, so repeat interval-censored rows in place of weights.")
+                raise ValueError(
+                    "MixtureGibbs imputes one time a row, so repeat interval-censored rows in place of weights."
+                )
             counts = counts + waiting
         if isinstance(counts, jax.core.Tracer):
             return max_events or math.prod(site._shapes()[0])

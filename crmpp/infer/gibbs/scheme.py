@@ -67,7 +67,9 @@ def _depends(function: Callable[[Any], Array], argument: Any) -> bool:
 class Scheme:
     def __init__(self, target: Target, sizes: Sizes, num_warmup: int) -> None:
         self.program, self.sizes, self.num_warmup = (target.model, target.args, target.kwargs), sizes, num_warmup
-        self.placeholders = jax.tree.map(lambda shape: jnp.ones(shape.shape, shape.dtype), jax.eval_shape(self._prior_measures))
+        self.placeholders = jax.tree.map(
+            lambda shape: jnp.ones(shape.shape, shape.dtype), jax.eval_shape(self._prior_measures)
+        )
         self.others = Target(lambda: read(*self.program, self.placeholders))
 
     def _prior_measures(self) -> dict[str, Measure]:
@@ -88,19 +90,26 @@ class Scheme:
     def _events(self, reading: Reading, times: dict[str, Array]) -> tuple[dict[str, Events], Array]:
         events, overflow = {}, jnp.asarray(False)
         for name, site in reading.observed.items():
-            capacity, counts = event_capacity(site, self.sizes.max_events), site.completed(times.get(name)).counts().astype(int)
+            capacity, counts = (
+                event_capacity(site, self.sizes.max_events),
+                site.completed(times.get(name)).counts().astype(int),
+            )
             row = jnp.repeat(jnp.arange(len(counts)), counts, total_repeat_length=capacity)
             events[name] = Events(row, site.members()[0][row], jnp.arange(capacity) < counts.sum())
             overflow |= counts.sum() > capacity
         return events, overflow
 
-    def _conditionals(self, reading: Reading, times: dict[str, Array], events: dict[str, Events]) -> dict[str, Conditionals]:
+    def _conditionals(
+        self, reading: Reading, times: dict[str, Array], events: dict[str, Events]
+    ) -> dict[str, Conditionals]:
         found: dict[str, Conditionals] = {}
         for name, site in reading.measures.items():
             observed = {key: each.completed(times.get(key)) for key, each in reading.of(name).items()}
             parts = site, self.placeholders[name].batch_shape, observed, events
             on_cells = not site.is_diffuse and site.num_jumps is None
-            if isinstance(site.base, Cells) or (on_cells and isinstance(site.levy_along(site.cells().locations), GammaProcess)):
+            if isinstance(site.base, Cells) or (
+                on_cells and isinstance(site.levy_along(site.cells().locations), GammaProcess)
+            ):
                 found[name] = CellConditionals(*parts)
             else:
                 found[name] = AtomConditionals(*parts, self.sizes.max_clusters, self.sizes.num_jumps)
@@ -108,8 +117,10 @@ class Scheme:
 
     def _check(self, reading: Reading, others: Array) -> None:
         if not reading.measures or not reading.observed:
-            raise ValueError("MixtureGibbs needs a model that calls sample_measure and observes a MixtureHazard, "
-                             "PanelCounts or PoissonProcess.")
+            raise ValueError(
+                "MixtureGibbs needs a model that calls sample_measure and observes a MixtureHazard, "
+                "PanelCounts or PoissonProcess."
+            )
 
         def rest(log_weights: dict[str, Array]) -> Array:
             measures = {name: replaced(each, log_weights=log_weights[name]) for name, each in self.placeholders.items()}
@@ -121,11 +132,18 @@ class Scheme:
             return Target(model).potential(others)
 
         if _depends(rest, {name: each.log_weights for name, each in self.placeholders.items()}):
-            raise ValueError("MixtureGibbs needs each measure to enter the likelihood only as the measure of a "
-                             "MixtureHazard, PanelCounts or PoissonProcess. Use NUTS for this model.")
+            raise ValueError(
+                "MixtureGibbs needs each measure to enter the likelihood only as the measure of a "
+                "MixtureHazard, PanelCounts or PoissonProcess. Use NUTS for this model."
+            )
 
-    def _finish(self, key: Array, others: Array, parts: dict[str, Conditionals], partitions: dict[str, Partition]) -> Draw:
-        measures = {name: parts[name].sample_measure(jax.random.fold_in(key, i), partitions[name]) for i, name in enumerate(parts)}
+    def _finish(
+        self, key: Array, others: Array, parts: dict[str, Conditionals], partitions: dict[str, Partition]
+    ) -> Draw:
+        measures = {
+            name: parts[name].sample_measure(jax.random.fold_in(key, i), partitions[name])
+            for i, name in enumerate(parts)
+        }
         return Draw(others, measures, {name: (each.counts > 0).sum(-1) for name, each in partitions.items()})
 
     def start(self, key: Array, init_params: Any = None) -> GibbsState:
@@ -146,10 +164,16 @@ class Scheme:
     def step(self, key: Array, state: GibbsState) -> GibbsState:
         impute_key, group_key, nuts_key, measure_key = jax.random.split(key, 4)
         reading, nuts, others = self._read(state.z.others, state.z.measures), state.nuts, state.z.others
-        times = {name: _impute(jax.random.fold_in(impute_key, i), reading.observed[name], t) for i, (name, t) in enumerate(state.times.items())}
+        times = {
+            name: _impute(jax.random.fold_in(impute_key, i), reading.observed[name], t)
+            for i, (name, t) in enumerate(state.times.items())
+        }
         events, overflow = self._events(reading, times)
         parts = self._conditionals(reading, times, events)
-        partitions = {name: part.regroup(jax.random.fold_in(group_key, i), state.z.measures[name]) for i, (name, part) in enumerate(parts.items())}
+        partitions = {
+            name: part.regroup(jax.random.fold_in(group_key, i), state.z.measures[name])
+            for i, (name, part) in enumerate(parts.items())
+        }
         for partition in partitions.values():
             overflow |= jnp.isnan(partition.counts).any()
 
@@ -162,8 +186,13 @@ class Scheme:
             others = nuts.z
             parts = self._conditionals(self._read(others, self.placeholders), times, events)
         draw, overflow = self._finish(measure_key, others, parts, partitions), overflow | state.overflow
-        spoilt = {name: replaced(m, log_weights=jnp.where(overflow, jnp.nan, m.log_weights)) for name, m in draw.measures.items()}
-        return GibbsState(draw._replace(measures=spoilt), times, nuts, state.diverging if nuts is None else nuts.diverging, overflow)
+        spoilt = {
+            name: replaced(m, log_weights=jnp.where(overflow, jnp.nan, m.log_weights))
+            for name, m in draw.measures.items()
+        }
+        return GibbsState(
+            draw._replace(measures=spoilt), times, nuts, state.diverging if nuts is None else nuts.diverging, overflow
+        )
 
     def sites(self, draw: Draw) -> dict[str, Array]:
         """A draw as NumPyro sites: the model's own, and each measure's pieces and number of clusters."""

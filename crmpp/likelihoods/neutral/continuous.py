@@ -33,7 +33,9 @@ class FreePart(NamedTuple):
     drift: Array
 
 
-def _remainder(key: Array, prior: HazardPrior, sets: RiskSets, at_risk: Array, levels: Array, log_xi: Array) -> FreePart:
+def _remainder(
+    key: Array, prior: HazardPrior, sets: RiskSets, at_risk: Array, levels: Array, log_xi: Array
+) -> FreePart:
     """The jumps beyond the arrival time e^log_xi, in the cells between `levels` of Λ₀."""
     stratum, (gamma_key, place_key) = jnp.arange(prior.num_strata)[:, None], jax.random.split(key)
     mass = jnp.diff(levels)

@@ -29,7 +29,9 @@ def log_fixed_integrals(prior: HazardPrior, data: SurvivalData, at_risk: Array, 
     if log_risk is None and data.atoms is not None:
         return log_marked_integrals(prior, data)
     if log_risk is None and prior.local(1.0, 0).on_unit_interval:
-        return _total(deaths.times, _tilted(prior, deaths.times, at_risk).log_moment(jnp.maximum(deaths.times.count, 1)))
+        return _total(
+            deaths.times, _tilted(prior, deaths.times, at_risk).log_moment(jnp.maximum(deaths.times.count, 1))
+        )
     log_risk = jnp.zeros(len(data)) if log_risk is None else log_risk
     total = real(0.0) if deaths.tied is None else log_tied_integrals(prior, deaths.tied, at_risk, log_risk)
     for lone in filter(None, (deaths.lone, deaths.pooled_lone)):
@@ -43,7 +45,9 @@ def _by_block(data: SurvivalData, times: EventTimes, values: Array) -> Array:
     return jax.ops.segment_sum(values.ravel(), times.block.ravel(), len(data.deaths.blocks))
 
 
-def _sample_pooled(key: Array, prior: HazardPrior, data: SurvivalData, times: EventTimes, at_risk: Array, dying: Numeric) -> Array:
+def _sample_pooled(
+    key: Array, prior: HazardPrior, data: SurvivalData, times: EventTimes, at_risk: Array, dying: Numeric
+) -> Array:
     """Each block's total, as a gamma variable with its mean and variance. `dying` is the risk of each time's dead."""
     count, levy = jnp.maximum(times.count, 1), _tilted(prior, times, at_risk)
     form = levy.near_gamma

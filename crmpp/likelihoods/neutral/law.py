@@ -75,7 +75,9 @@ class NeutralToTheRight(dist.Distribution):
                 "For effects that differ by cause, give each data.for_cause(k) a site of its own."
             )
         if marks is not None and marks.shape() != data.mark_shape:
-            raise ValueError(f"marks draws values of shape {marks.shape()}, but the data's have shape {data.mark_shape}.")
+            raise ValueError(
+                f"marks draws values of shape {marks.shape()}, but the data's have shape {data.mark_shape}."
+            )
         self.prior, self.data, self.marks = HazardPrior(as_pytree(levy), base, data.num_strata), data, marks
         self.log_risk = None if log_risk is None else jnp.broadcast_to(real(log_risk), (len(data),))
         super().__init__((), data.values.shape, validate_args=validate_args)
@@ -87,7 +89,10 @@ class NeutralToTheRight(dist.Distribution):
             same = jnp.all(real(value) == real(self.data.values), (-2, -1))
             return jnp.where(same, _log_marginal(self, self.data), jnp.nan)
         samples = np.asarray(value).reshape(-1, *self.event_shape)
-        data = [self.data if np.array_equal(s, self.data.values.astype(s.dtype)) else self.data.with_values(s) for s in samples]
+        data = [
+            self.data if np.array_equal(s, self.data.values.astype(s.dtype)) else self.data.with_values(s)
+            for s in samples
+        ]
         return jnp.stack([_log_marginal(self, each) for each in data]).reshape(np.shape(value)[:-2])
 
     def posterior_moments(self, times: Numeric, log_risk: float = 0.0, stratum: int = 0) -> tuple[Array, Array]:
@@ -95,9 +100,15 @@ class NeutralToTheRight(dist.Distribution):
 
         E S(t)^k is the marginal likelihood with k more such subjects censored at t, over that without them.
         """
-        risks = None if self.log_risk is None and log_risk == 0 else jnp.append(jnp.zeros(len(self.data)) if self.log_risk is None else self.log_risk, log_risk)
+        risks = (
+            None
+            if self.log_risk is None and log_risk == 0
+            else jnp.append(jnp.zeros(len(self.data)) if self.log_risk is None else self.log_risk, log_risk)
+        )
         law = replaced(self, log_risk=risks)
-        log_marginals = [[_log_marginal(law, self.data.with_survivors(t, k, stratum)) for t in np.ravel(times)] for k in range(3)]
+        log_marginals = [
+            [_log_marginal(law, self.data.with_survivors(t, k, stratum)) for t in np.ravel(times)] for k in range(3)
+        ]
         none, one, two = (jnp.stack(row).reshape(np.shape(times)) for row in log_marginals)
         return jnp.exp(one - none), jnp.exp(2 * (one - none)) * jnp.expm1(two + none - 2 * one)
 
@@ -137,7 +148,9 @@ def _log_marginal(law: NeutralToTheRight, data: SurvivalData) -> Array:
     log_rates = jnp.where(placed, prior.log_rate(jnp.where(placed, times.time, 1.0), times.stratum), 0.0)
     if atoms is not None and log_risk is None:
         log_rates = jnp.where(atoms.count > 0, log_rates[atoms.event], 0.0)
-    total = log_rates.sum() + log_fixed_integrals(prior, data, at_risk, log_risk) - prior.exposure(data.risk_sets, at_risk)
+    total = (
+        log_rates.sum() + log_fixed_integrals(prior, data, at_risk, log_risk) - prior.exposure(data.risk_sets, at_risk)
+    )
     if atoms is None or law.marks is None:
         return total
     marks = jnp.where(atoms.count[:, None] > 0, atoms.mark, atoms.distinct[0]).reshape(-1, *law.marks.shape())
@@ -155,7 +168,9 @@ def _first_passage(free: FreePart, entry: Array, level: Array) -> tuple[Array, A
     index = jnp.searchsorted(after, target)
     in_jump = (index < len(times)) & ((after - steps).at[index].get(mode="clip") < target)
     drifted = jnp.interp(target - jumped[index], free.drift, free.grid)
-    return jnp.where(in_jump, times.at[index].get(mode="clip"), drifted), jnp.where(in_jump, order.at[index].get(mode="clip"), -1)
+    return jnp.where(in_jump, times.at[index].get(mode="clip"), drifted), jnp.where(
+        in_jump, order.at[index].get(mode="clip"), -1
+    )
 
 
 @jax.jit
@@ -170,7 +185,9 @@ def _sample_rows(law: NeutralToTheRight, keys: Array) -> Array:
         time, atom = (part[data.strata, jnp.arange(rows)] for part in passages)
         columns = [time[:, None], time[:, None] < free.grid[data.strata, -1:]]
         if atom_marks is not None:
-            columns.append(jnp.where(atom[:, None] >= 0, atom_marks[data.strata, atom], law.sample_marks(drift_key, (rows,))))
+            columns.append(
+                jnp.where(atom[:, None] >= 0, atom_marks[data.strata, atom], law.sample_marks(drift_key, (rows,)))
+            )
         return jnp.concatenate(columns, 1)
 
     return jax.lax.map(one, keys, batch_size=max(1, 2**14 // (data.num_strata * (rows + _PREDICTIVE_JUMPS))))

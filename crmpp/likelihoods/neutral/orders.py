@@ -93,7 +93,9 @@ def sample_marked(key: Array, prior: HazardPrior, data: SurvivalData) -> Array:
     capped = jnp.minimum(z, 50.0)
     running = jnp.zeros_like(z).at[order].set(jnp.cumsum(capped[order]) - capped[order])
     before = running - jax.ops.segment_min(running, atoms.event, len(data.deaths.times.time))[atoms.event]
-    return split_by_time(data, jax.ops.segment_sum(z, atoms.event, len(data.deaths.times.time)), jnp.exp(-before) * -jnp.expm1(-z))
+    return split_by_time(
+        data, jax.ops.segment_sum(z, atoms.event, len(data.deaths.times.time)), jnp.exp(-before) * -jnp.expm1(-z)
+    )
 
 
 def split_by_time(data: SurvivalData, totals: Array, weights: Array) -> Array:

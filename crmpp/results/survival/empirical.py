@@ -51,7 +51,9 @@ def proportional_hazards_test(subjects: Subjects, design: Design, log_risk: Host
         dead, entry = rows[event[rows]], None if subjects.entry is None else subjects.entry[rows]
         dead = dead[np.argsort(subjects.time[dead])]
         times = subjects.time[dead]
-        sums = sum_at_risk(risk[rows, None] * np.column_stack([np.ones(len(rows)), x[rows]]), entry, subjects.time[rows], times)
+        sums = sum_at_risk(
+            risk[rows, None] * np.column_stack([np.ones(len(rows)), x[rows]]), entry, subjects.time[rows], times
+        )
         means = sums[:, 1:] / sums[:, :1]
         for power in range(3):
             weight = subjects.weights[dead] * trend[dead] ** power
@@ -65,4 +67,6 @@ def proportional_hazards_test(subjects: Subjects, design: Design, log_risk: Host
     score, variance = score[1] - adjustment @ score[0], information[2] - adjustment @ information[1]
     chi2 = np.append(score**2 / np.diag(variance), score @ np.linalg.pinv(variance, hermitian=True) @ score)
     freedom = np.append(np.ones(len(score), int), len(score))
-    return pd.DataFrame({"chi2": chi2, "df": freedom, "p": chdtrc(freedom, chi2)}, pd.Index([*design.terms, "global"], name="term"))
+    return pd.DataFrame(
+        {"chi2": chi2, "df": freedom, "p": chdtrc(freedom, chi2)}, pd.Index([*design.terms, "global"], name="term")
+    )

@@ -19,7 +19,9 @@ def over_draws(
     baseline: Baseline, effects: Effects, shape: Shape, fill: Callable[[Baseline, Effects, Host, int], None], size: int
 ) -> Host:
     """An array of (draw, *shape), which `fill(baseline, effects, out, first draw)` fills `size` draws at a time."""
-    require_memory(len(effects) * math.prod(shape), f"{len(effects)} draws of shape {shape}", "Ask for fewer rows or times.")
+    require_memory(
+        len(effects) * math.prod(shape), f"{len(effects)} draws of shape {shape}", "Ask for fewer rows or times."
+    )
     out = np.zeros((len(effects), *shape))
 
     def run(draws: slice) -> None:
@@ -30,7 +32,12 @@ def over_draws(
 
 
 def average_curves(
-    baseline: Baseline, effects: Effects, members: Members, functional: Callable[[Baseline, int], Curves], shape: Shape, size: int
+    baseline: Baseline,
+    effects: Effects,
+    members: Members,
+    functional: Callable[[Baseline, int], Curves],
+    shape: Shape,
+    size: int,
 ) -> Host:
     """Shaped (draw, curve, *shape). Frailty is integrated out."""
     strata = np.split(np.argsort(members.stratum, kind="stable"), np.flatnonzero(np.diff(np.sort(members.stratum))) + 1)
@@ -43,8 +50,13 @@ def average_curves(
             for start in range(0, len(rows), step):
                 some = members.take(rows[start : start + step])
                 risks, index = some.risks(effects.coefficients), np.unique(some.curve)
-                values = curves(risks) if len(frailty_weights) == 1 else sum(
-                    weight * curves(risks * node[:, None, None]) for node, weight in zip(frailty.T, frailty_weights, strict=True)
+                values = (
+                    curves(risks)
+                    if len(frailty_weights) == 1
+                    else sum(
+                        weight * curves(risks * node[:, None, None])
+                        for node, weight in zip(frailty.T, frailty_weights, strict=True)
+                    )
                 )
                 contiguous = index[-1] - index[0] == len(index) - 1
                 out[:, slice(index[0], index[-1] + 1) if contiguous else index] += some.summed(values)
@@ -108,4 +120,6 @@ def sample_events(
             if marks:
                 out[:, own, 2:] = baseline.sample_marks(rng, times, stratum)
 
-    return over_draws(baseline, effects, (len(rows), 2 + marks), fill, int(np.clip(_VALUES_AT_ONCE // len(rows), 1, 128)))
+    return over_draws(
+        baseline, effects, (len(rows), 2 + marks), fill, int(np.clip(_VALUES_AT_ONCE // len(rows), 1, 128))
+    )

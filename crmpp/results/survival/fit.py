@@ -66,7 +66,9 @@ class SurvivalFit(Fit):
     def _as_times(self, values: Host) -> Host:
         return from_days(values, self.sample.subjects.time_kind)
 
-    def _curves(self, name: str, functional: Callable[..., Curves], times: Host, who: dict[str, Any], marks: Any = None) -> xr.DataArray:
+    def _curves(
+        self, name: str, functional: Callable[..., Curves], times: Host, who: dict[str, Any], marks: Any = None
+    ) -> xr.DataArray:
         effects, members, coords = self.sample.resolve(**who)
         tail = ({} if marks is None else {"mark": marks}) | {"time": self._as_times(times)}
         size = 1024 if functional in (functionals.survival, functionals.hazard) and len(times) <= 16 else 128
@@ -74,10 +76,14 @@ class SurvivalFit(Fit):
         values = evaluate.average_curves(self.baseline, effects, members, partial(functional, times=times), shape, size)
         return self._draws(name, values if coords else values[:, 0], coords | tail)
 
-    def _by_cause(self, name: str, functional: Callable[..., Curves], times: Any, who: dict[str, Any], by_mark: bool) -> xr.DataArray:
+    def _by_cause(
+        self, name: str, functional: Callable[..., Curves], times: Any, who: dict[str, Any], by_mark: bool
+    ) -> xr.DataArray:
         causes = self.sample.subjects.causes
         if by_mark and causes is None:
-            raise ValueError("This fit has no causes. Give it mark=; for continuous marks, use probability or mark_mean.")
+            raise ValueError(
+                "This fit has no causes. Give it mark=; for continuous marks, use probability or mark_mean."
+            )
         draws = self._curves(name, functional, self._times(times), who, causes or [0])
         return draws if by_mark else draws.sum("mark", skipna=False) if causes else draws.isel(mark=0, drop=True)
 
@@ -98,8 +104,10 @@ class SurvivalFit(Fit):
     def hazard(self, times: Any, *, by_mark: bool = False, **who: Any) -> xr.DataArray:
         """The hazard rate of a kernel mixture; per day, if times are timedeltas."""
         if not isinstance(self.baseline, MixtureBaseline):
-            raise ValueError("A neutral-to-the-right posterior is discrete, so it has no hazard rate. Use "
-                             "cumulative_hazard, or fit with fit_hazard.")
+            raise ValueError(
+                "A neutral-to-the-right posterior is discrete, so it has no hazard rate. Use "
+                "cumulative_hazard, or fit with fit_hazard."
+            )
         return self._by_cause("hazard", functionals.hazard, times, who, by_mark)
 
     def hazard_ratio(self, times: Any, reference: Any = None, **who: Any) -> xr.DataArray:
@@ -114,7 +122,9 @@ class SurvivalFit(Fit):
         functional = partial(functionals.incidence, classes=self.sample.cause_classes(self.baseline))
         return self._by_cause("incidence", functional, times, who, True)
 
-    def _expectation(self, function: Callable[[Host], Any], times: Host, who: dict[str, Any]) -> tuple[xr.DataArray, xr.DataArray]:
+    def _expectation(
+        self, function: Callable[[Host], Any], times: Host, who: dict[str, Any]
+    ) -> tuple[xr.DataArray, xr.DataArray]:
         """E[function(mark); T ≤ t] and P(T ≤ t)."""
         subjects = self.sample.subjects
         if subjects.causes is not None:
@@ -172,9 +182,15 @@ class SurvivalFit(Fit):
         subjects, never = self.sample.subjects, np.isinf(outcomes[..., 0])
         if subjects.causes is not None:
             code = outcomes[..., -1].astype(int)
-            parts["mark"] = self._draws("mark", np.where(never, None, np.array(subjects.causes, object)[code]), {"row": labels})
+            parts["mark"] = self._draws(
+                "mark", np.where(never, None, np.array(subjects.causes, object)[code]), {"row": labels}
+            )
         elif subjects.mark is not None:
-            marks = self._draws("mark", np.where(never[..., None], np.nan, outcomes[..., 2:]), {"row": labels, "axis": np.arange(subjects.mark.shape[1])})
+            marks = self._draws(
+                "mark",
+                np.where(never[..., None], np.nan, outcomes[..., 2:]),
+                {"row": labels, "axis": np.arange(subjects.mark.shape[1])},
+            )
             parts["mark"] = marks.squeeze("axis", drop=True) if subjects.mark.shape[1] == 1 else marks
         return xr.Dataset(parts)
 
@@ -183,10 +199,18 @@ class SurvivalFit(Fit):
 
         `p_value` is the share of replicates that stray further from the replicates' mean than the data do.
         """
-        at = np.linspace(self.sample.subjects.origins.min(), self.sample.subjects.time.max(), 200) if times is None else self._times(times)
+        at = (
+            np.linspace(self.sample.subjects.origins.min(), self.sample.subjects.time.max(), 200)
+            if times is None
+            else self._times(times)
+        )
         observed, replicated = self.sample.replicate_curves(self.baseline, at, replicates, seed)
         distances = np.abs(np.vstack([observed, replicated]) - replicated.mean(0)).max(1)
-        parts = {"observed": ("time", observed), "replicated": (("replicate", "time"), replicated), "p_value": np.mean(distances[1:] >= distances[0])}
+        parts = {
+            "observed": ("time", observed),
+            "replicated": (("replicate", "time"), replicated),
+            "p_value": np.mean(distances[1:] >= distances[0]),
+        }
         return xr.Dataset(parts, {"time": self._as_times(at)})
 
     def check_proportional_hazards(self) -> pd.DataFrame:
@@ -198,7 +222,10 @@ class SurvivalFit(Fit):
         scores = self.sample.mean_log_risks()
         if scores.shape[1] == 1:
             return empirical.proportional_hazards_test(subjects, design, scores[:, 0], subjects.event)
-        tables = [empirical.proportional_hazards_test(subjects, design, score, subjects.cause == k) for k, score in enumerate(scores.T)]
+        tables = [
+            empirical.proportional_hazards_test(subjects, design, score, subjects.cause == k)
+            for k, score in enumerate(scores.T)
+        ]
         return pd.concat(tables, keys=subjects.causes, names=["mark"])
 
     def _scoring(self, bins: Any) -> Scoring:
@@ -212,13 +239,28 @@ class SurvivalFit(Fit):
                 raise ValueError("A neutral-to-the-right posterior has no density, so it must be scored on bins.")
             name = "densities"
         else:
-            edges = scores.default_edges(subjects, bins) if bins is None or isinstance(bins, int) else self._times(bins, "bins")
+            edges = (
+                scores.default_edges(subjects, bins)
+                if bins is None or isinstance(bins, int)
+                else self._times(bins, "bins")
+            )
             edges = np.unique(edges[edges < subjects.time.max()])
             name = f"{len(edges) + 1} bins"
         classes, size = self.sample.cause_classes(baseline), max(1, _SCORES_AT_ONCE // len(self.sample.effects))
         strata = np.split(np.argsort(subjects.stratum, kind="stable"), np.bincount(subjects.stratum).cumsum()[:-1])
         order = np.argsort(subjects.row)
-        outcomes = (None if a is None else a[order] for a in (subjects.time, subjects.cause, subjects.start, subjects.upper, subjects.count, subjects.weights, subjects.row))
+        outcomes = (
+            None if a is None else a[order]
+            for a in (
+                subjects.time,
+                subjects.cause,
+                subjects.start,
+                subjects.upper,
+                subjects.count,
+                subjects.weights,
+                subjects.row,
+            )
+        )
 
         def score(rows: Host) -> Host:
             return scores.log_likelihood(baseline, classes, subjects, rows, self.sample.fitted_risks(rows), edges)
@@ -236,8 +278,11 @@ class SurvivalFit(Fit):
     def to_arviz(self, log_likelihood: bool = False, bins: Any = None) -> Any:
         """The draws in ArviZ's container, with each subject's log-likelihood, as `loo` defines it, on request."""
         if log_likelihood and bins is not None:
-            warnings.warn("ArviZ cannot tell these scores from those of other bins. Give every fit the same bins, or "
-                          "use crmpp.compare, which checks.", stacklevel=2)
+            warnings.warn(
+                "ArviZ cannot tell these scores from those of other bins. Give every fit the same bins, or "
+                "use crmpp.compare, which checks.",
+                stacklevel=2,
+            )
         return self._to_arviz(self._scoring(bins) if log_likelihood else None)
 
     def quantities(self) -> xr.Dataset:
@@ -256,7 +301,10 @@ class SurvivalFit(Fit):
     def _describe_data(self) -> str:
         subjects = self.sample.subjects
         dropped = f"; {subjects.dropped} invalid rows dropped" if subjects.dropped else ""
-        ends = np.maximum.reduceat(subjects.end[np.argsort(subjects.stratum, kind="stable")], np.append(0, np.bincount(subjects.stratum).cumsum()[:-1]))
+        ends = np.maximum.reduceat(
+            subjects.end[np.argsort(subjects.stratum, kind="stable")],
+            np.append(0, np.bincount(subjects.stratum).cumsum()[:-1]),
+        )
         limit = self._as_times(ends.min(keepdims=True))[0]
         shown = f"{limit:g}" if subjects.time_kind == "number" else str(pd.Timedelta(limit))
         where = " in one stratum" if len(ends) > 1 else ""
@@ -267,7 +315,9 @@ class SurvivalFit(Fit):
         order = np.argsort(subjects.row)
         columns = {name: getattr(subjects, name) for name in ("time", "event", "entry", "upper", "count", "weights")}
         columns["cause"] = None if subjects.causes is None else subjects.cause
-        return xr.Dataset({name: ("row", a[order]) for name, a in columns.items() if a is not None}, {"row": subjects.row[order]})
+        return xr.Dataset(
+            {name: ("row", a[order]) for name, a in columns.items() if a is not None}, {"row": subjects.row[order]}
+        )
 
     def plot(self, kind: str | None = None, *, ax: Any = None, **options: Any) -> Any:
         """Draw "survival", "cumulative_hazard", "hazard", "incidence", "forest" or "check", and return the axes.

@@ -77,7 +77,9 @@ def incidence(baseline: Baseline, stratum: int, times: Host, classes: Classes | 
 
     def curves(risks: Host) -> Host:
         def term(duration: Host, start: Host, rise: Host) -> Host:
-            return (np.exp(-_weighted(risks, start)) * _mean_decay(_weighted(risks, rise)))[:, :, None] * _by_class(risks, rise)
+            return (np.exp(-_weighted(risks, start)) * _mean_decay(_weighted(risks, rise)))[:, :, None] * _by_class(
+                risks, rise
+            )
 
         return segments.total(term)
 

@@ -47,15 +47,31 @@ def _at_risk_table(ax: Any, counts: list[Host], ticks: Host, lines: list[Any]) -
     ax.annotate("at risk", (ax.get_xlim()[0], 0), (-14, -38), ha="right", annotation_clip=False, **place)
     for row, (values, line) in enumerate(zip(counts, lines, strict=True)):
         for tick, value in zip(ticks, values, strict=True):
-            ax.annotate(f"{value:.0f}", (tick, 0), (0, -38 - 12 * row), ha="center", color=line.get_color(), annotation_clip=False, **place)
+            ax.annotate(
+                f"{value:.0f}",
+                (tick, 0),
+                (0, -38 - 12 * row),
+                ha="center",
+                color=line.get_color(),
+                annotation_clip=False,
+                **place,
+            )
 
 
 def _overlay(fit: "SurvivalFit", ax: Any, groups: list[Host], grid: Host, curve: bool, table: bool) -> None:
     subjects, lines, ticks = fit.sample.subjects, list(ax.lines[-len(groups) :]), ax.get_xticks()
     ticks, counts = ticks[(ticks >= grid[0]) & (ticks <= grid[-1])], []
     for rows, line in zip(groups, lines, strict=True):
-        time, weights, entry = subjects.time[rows], subjects.weights[rows], None if subjects.entry is None else subjects.entry[rows]
-        counts.append(sum_at_risk(weights, entry, time, np.where(ticks == subjects.origins.min(), np.nextafter(ticks, np.inf), ticks)))
+        time, weights, entry = (
+            subjects.time[rows],
+            subjects.weights[rows],
+            None if subjects.entry is None else subjects.entry[rows],
+        )
+        counts.append(
+            sum_at_risk(
+                weights, entry, time, np.where(ticks == subjects.origins.min(), np.nextafter(ticks, np.inf), ticks)
+            )
+        )
         if curve:
             seen = grid[grid <= time.max()]
             estimate = kaplan_meier(time, subjects.event[rows], entry, weights, seen)
@@ -70,18 +86,46 @@ def _mark_prior_region(ax: Any, curves: list[Any], limits: Host, end: float) -> 
     """A curve turns dashed past its own follow-up, and the plot is shaded past everyone's."""
     if end > limits.max():
         ax.axvspan(limits.max(), end, color="0.5", alpha=0.12, linewidth=0)
-        ax.annotate("prior only", (end, 1), (-4, -4), xycoords=("data", "axes fraction"), textcoords="offset points", ha="right", va="top", color="0.4")
+        ax.annotate(
+            "prior only",
+            (end, 1),
+            (-4, -4),
+            xycoords=("data", "axes fraction"),
+            textcoords="offset points",
+            ha="right",
+            va="top",
+            color="0.4",
+        )
     for limit, line in zip(limits, curves, strict=False):
         x, y = line.get_xydata().T
         if limit < end:
-            ax.plot(x[x >= limit], y[x >= limit], color="white", linestyle=(0, (2, 2)), linewidth=2, drawstyle=line.get_drawstyle())
+            ax.plot(
+                x[x >= limit],
+                y[x >= limit],
+                color="white",
+                linestyle=(0, (2, 2)),
+                linewidth=2,
+                drawstyle=line.get_drawstyle(),
+            )
 
 
-def _plot_curves(fit: "SurvivalFit", kind: str, ax: Any, times: Any = None, prob: float = 0.95, simultaneous: bool = False,
-                 kaplan_meier: bool = True, at_risk: bool = True, **who: Any) -> Any:
+def _plot_curves(
+    fit: "SurvivalFit",
+    kind: str,
+    ax: Any,
+    times: Any = None,
+    prob: float = 0.95,
+    simultaneous: bool = False,
+    kaplan_meier: bool = True,
+    at_risk: bool = True,
+    **who: Any,
+) -> Any:
     grid, steps = _grid(fit, times), isinstance(fit.baseline, StepBaseline)
     draws = getattr(fit, kind)(from_days(grid, fit.sample.subjects.time_kind), **who)
-    ax, who = plot_bands(draws, ax, prob, simultaneous, steps), {key: value for key, value in who.items() if key != "by_mark"}
+    ax, who = (
+        plot_bands(draws, ax, prob, simultaneous, steps),
+        {key: value for key, value in who.items() if key != "by_mark"},
+    )
     limits = fit.sample.follow_up(fit.sample.resolve(**who)[1]).repeat(draws.sizes.get("mark", 1))
     curves = list(ax.lines[-len(limits) :])
     groups = _groups(fit, who) if kind == "survival" else None
@@ -99,7 +143,12 @@ def _plot_incidence(fit: "SurvivalFit", ax: Any, times: Any = None, **who: Any) 
     if means.size != means.sizes["mark"] * len(grid):
         raise ValueError("Stacked incidence shows one group. Choose it with new= (one row) or over=.")
     ax = axes(ax)
-    layers = ax.stackplot(grid, means.values.reshape(-1, len(grid)), alpha=0.8, step="post" if isinstance(fit.baseline, StepBaseline) else None)
+    layers = ax.stackplot(
+        grid,
+        means.values.reshape(-1, len(grid)),
+        alpha=0.8,
+        step="post" if isinstance(fit.baseline, StepBaseline) else None,
+    )
     legend(ax, layers[::-1], means["mark"].values.tolist()[::-1], "cause")
     _mark_prior_region(ax, [], subjects.end.max(keepdims=True), grid[-1])
     ax.set(xlabel="time", ylabel="cumulative incidence", ylim=(0, 1), xlim=(grid[0], grid[-1]))
@@ -124,5 +173,7 @@ def plot_fit(fit: "SurvivalFit", kind: str | None, ax: Any, **options: Any) -> A
     if kind == "forest":
         return plot_forest(fit.coefficients, ax, **options)
     if kind not in ("incidence", "check"):
-        raise ValueError(f"kind must be one of {', '.join(_CURVES)}, incidence, forest or check, but got {literal(kind)}.")
+        raise ValueError(
+            f"kind must be one of {', '.join(_CURVES)}, incidence, forest or check, but got {literal(kind)}."
+        )
     return (_plot_incidence if kind == "incidence" else _plot_check)(fit, ax, **options)

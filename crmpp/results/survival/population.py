@@ -60,7 +60,9 @@ class Members:
         scores = np.tensordot(by_cause, self.x, (2, 1))
         if self.spread is not None:
             squares = (by_cause[..., None] * by_cause[..., None, :]).reshape(*by_cause.shape[:2], -1)
-            scores += self.side * np.sqrt(np.maximum(np.tensordot(squares, self.spread.reshape(len(self), -1), (2, 1)), 0))
+            scores += self.side * np.sqrt(
+                np.maximum(np.tensordot(squares, self.spread.reshape(len(self), -1), (2, 1)), 0)
+            )
         return np.exp(scores).transpose(0, 2, 1)
 
     def summed(self, values: Host) -> Host:
@@ -88,7 +90,9 @@ def _bins(scores: Host) -> Host:
 
 def _summarise(x: Host, weights: Host, mean_coefficients: Host) -> Members:
     """Few members that stand for the rows of one stratum: the distinct rows, or two for each bin of risk."""
-    _, first, kind = np.unique(x @ np.sqrt(np.arange(2, 2 + x.shape[1]) + np.pi), return_index=True, return_inverse=True)
+    _, first, kind = np.unique(
+        x @ np.sqrt(np.arange(2, 2 + x.shape[1]) + np.pi), return_index=True, return_inverse=True
+    )
     if len(first) <= _MOST_EXACT_MEMBERS or x.shape[1] > _MOST_BINNED_TERMS:
         return replace(individuals(x[first], np.zeros(len(first), int)), weight=np.bincount(kind, weights))
     label = _bins(x @ mean_coefficients)
@@ -96,7 +100,9 @@ def _summarise(x: Host, weights: Host, mean_coefficients: Host) -> Members:
     means = np.array([np.average(x[rows], 0, weights[rows]) for rows in groups])
     spreads = np.array([np.atleast_2d(np.cov(x[rows].T, aweights=weights[rows], ddof=0)) for rows in groups])
     zeros, sides = np.zeros(2 * len(groups), int), np.tile([-1.0, 1.0], len(groups))
-    return Members(means.repeat(2, 0), zeros, np.bincount(label, weights).repeat(2) / 2, zeros, sides, spreads.repeat(2, 0))
+    return Members(
+        means.repeat(2, 0), zeros, np.bincount(label, weights).repeat(2) / 2, zeros, sides, spreads.repeat(2, 0)
+    )
 
 
 def averages(populations: list[tuple[Host, Host, Host]], effects: Effects) -> Members:
@@ -106,8 +112,14 @@ def averages(populations: list[tuple[Host, Host, Host]], effects: Effects) -> Me
         for code in np.unique(stratum):
             part = _summarise(x[stratum == code], weights[stratum == code] / weights.sum(), mean_coefficients)
             parts.append(replace(part, stratum=np.full(len(part), code), curve=np.full(len(part), curve)))
-    joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in ("x", "stratum", "weight", "curve", "side")}
+    joined = {
+        name: np.concatenate([getattr(part, name) for part in parts])
+        for name in ("x", "stratum", "weight", "curve", "side")
+    }
     if all(part.spread is None for part in parts):
         return Members(**joined)
     size = joined["x"].shape[1]
-    return Members(**joined, spread=np.concatenate([np.zeros((len(p), size, size)) if p.spread is None else p.spread for p in parts]))
+    return Members(
+        **joined,
+        spread=np.concatenate([np.zeros((len(p), size, size)) if p.spread is None else p.spread for p in parts]),
+    )

@@ -25,7 +25,12 @@ def log_likelihood(
     baseline: Baseline, classes: Classes | None, subjects: Subjects, rows: Host, risks: Host, edges: Host | None
 ) -> Host:
     """Shaped (draw, row), for rows of one stratum. With `edges`, an event is scored by the probability of its bin."""
-    stratum, time, start, event = subjects.stratum[rows[0]], subjects.time[rows], subjects.start[rows], subjects.event[rows]
+    stratum, time, start, event = (
+        subjects.stratum[rows[0]],
+        subjects.time[rows],
+        subjects.start[rows],
+        subjects.event[rows],
+    )
 
     def depth(times: Host) -> Host:
         distinct, which = np.unique(times, return_inverse=True)
@@ -51,5 +56,7 @@ def log_likelihood(
             scores[:, within] += _log_share(rise / total[..., None], subjects.cause[rows][within])
     if (exact := event & (high == low)).any():
         assert isinstance(baseline, MixtureBaseline)
-        scores[:, exact] += _log_share(risks[:, exact] * baseline.rate(time[exact], stratum), subjects.cause[rows][exact])
+        scores[:, exact] += _log_share(
+            risks[:, exact] * baseline.rate(time[exact], stratum), subjects.cause[rows][exact]
+        )
     return scores

@@ -62,12 +62,20 @@ class Sample:
         if not table.rows:
             raise ValueError(f"{argument} has no rows.")
         design, stratum = self.design, np.zeros(table.rows, int)
-        columns = {} if design is None else {
-            name: design.read_column(table.column(name, "The formula"), table.labels) for name in design.columns if name != skip
-        }
+        columns = (
+            {}
+            if design is None
+            else {
+                name: design.read_column(table.column(name, "The formula"), table.labels)
+                for name in design.columns
+                if name != skip
+            }
+        )
         if self.factors is not None:
-            raise ValueError(f"A fit from your own program has no formula with which to read {argument}. Pass the "
-                             "rows' scores instead, as log_risk=draws shaped (chain, draw, row).")
+            raise ValueError(
+                f"A fit from your own program has no formula with which to read {argument}. Pass the "
+                "rows' scores instead, as log_risk=draws shaped (chain, draw, row)."
+            )
         if subjects.strata is not None and subjects.strata_column != skip:
             stratum = match_levels(table.column(subjects.strata_column, "strata"), subjects.strata, table.labels)
         return columns, stratum, table.labels
@@ -78,7 +86,9 @@ class Sample:
     def _by_values(self, by: Any) -> tuple[str, list[Any]]:
         subjects = self.subjects
         known = dict(self.design.columns) if self.design is not None else {}
-        known |= {} if subjects.strata is None else {subjects.strata_column: Categories(subjects.stratum, subjects.strata)}
+        known |= (
+            {} if subjects.strata is None else {subjects.strata_column: Categories(subjects.stratum, subjects.strata)}
+        )
         name, values = next(iter(by.items())) if isinstance(by, Mapping) and len(by) == 1 else (by, None)
         if not isinstance(name, str) or name not in known:
             raise ValueError(f"by must name one covariate or the strata ({listing(list(known))}), but got {by!r}.")
@@ -102,9 +112,14 @@ class Sample:
         name, values = (None, [None]) if by is None else self._by_values(by)
         if over is None:
             rows = self._typical_rows
-            columns = {} if self.design is None else {
-                key: Categories(c.codes[rows], c.levels) if isinstance(c, Categories) else c[rows] for key, c in self.design.columns.items()
-            }
+            columns = (
+                {}
+                if self.design is None
+                else {
+                    key: Categories(c.codes[rows], c.levels) if isinstance(c, Categories) else c[rows]
+                    for key, c in self.design.columns.items()
+                }
+            )
             stratum, weights = subjects.stratum[rows], subjects.weights[rows]
         else:
             columns, stratum, _ = self._read(over, "over", name)
@@ -116,7 +131,11 @@ class Sample:
                 stratum = match_levels(series, subjects.strata, labels).repeat(len(weights))
             if self.design is not None and name in self.design.columns:
                 one = self.design.read_column(series, labels)
-                columns[name] = one._replace(codes=one.codes.repeat(len(weights))) if isinstance(one, Categories) else one.repeat(len(weights))
+                columns[name] = (
+                    one._replace(codes=one.codes.repeat(len(weights)))
+                    if isinstance(one, Categories)
+                    else one.repeat(len(weights))
+                )
             x = self.x[self._typical_rows] if self.factors is not None else self._encode(columns, len(weights))
             populations.append((x, stratum, weights))
         return averages(populations, self.effects), {} if name is None else {name: values}
@@ -129,8 +148,14 @@ class Sample:
         if log_risk is None:
             return self.effects, *self.select(**who)
         scores = np.asarray(log_risk, float)
-        if who or scores.ndim not in (1, 3, 4) or (scores.ndim > 1 and scores.shape[0] * scores.shape[1] != len(self.effects)):
-            raise ValueError("log_risk stands alone, and is shaped (row,), (chain, draw, row) or (chain, draw, row, cause).")
+        if (
+            who
+            or scores.ndim not in (1, 3, 4)
+            or (scores.ndim > 1 and scores.shape[0] * scores.shape[1] != len(self.effects))
+        ):
+            raise ValueError(
+                "log_risk stands alone, and is shaped (row,), (chain, draw, row) or (chain, draw, row, cause)."
+            )
         scores = scores[None, :, None] if scores.ndim == 1 else scores.reshape(len(self.effects), scores.shape[2], -1)
         effects = replace(self.effects, coefficients=np.broadcast_to(scores, (len(self.effects), *scores.shape[1:])))
         rows = np.arange(scores.shape[1])
@@ -153,7 +178,11 @@ class Sample:
     def fitted_risks(self, rows: Host) -> Host:
         """Shaped (draw, row, cause), with each row's own frailty."""
         risks, frailty = individuals(self.x[rows], rows).risks(self.effects.coefficients), self.effects.log_frailty
-        return risks if frailty is None or self.subjects.cluster is None else risks * np.exp(frailty[:, self.subjects.cluster[rows], None])
+        return (
+            risks
+            if frailty is None or self.subjects.cluster is None
+            else risks * np.exp(frailty[:, self.subjects.cluster[rows], None])
+        )
 
     def mean_log_risks(self) -> Host:
         scores, frailty = self.x @ self.effects.coefficients.mean(0), self.effects.log_frailty
@@ -161,12 +190,18 @@ class Sample:
 
     def _simulate_fitted(self, baseline: Baseline, effects: Effects, rows: Host, seed: int) -> Host:
         subjects = self.subjects
-        frailty = None if effects.log_frailty is None or subjects.cluster is None else effects.log_frailty[:, subjects.cluster[rows]]
+        frailty = (
+            None
+            if effects.log_frailty is None or subjects.cluster is None
+            else effects.log_frailty[:, subjects.cluster[rows]]
+        )
         members = individuals(self.x[rows], subjects.stratum[rows])
         return sample_events(baseline, effects, members, subjects.start[rows], frailty, self._mark_axes(baseline), seed)
 
     def _mark_axes(self, baseline: Baseline) -> int:
-        return int(self.cause_classes(baseline) is not None) if self.subjects.mark is None else self.subjects.mark.shape[1]
+        return (
+            int(self.cause_classes(baseline) is not None) if self.subjects.mark is None else self.subjects.mark.shape[1]
+        )
 
     def simulate(self, baseline: Baseline, new: Any, seed: int) -> tuple[Host, Host]:
         """What `sample_events` returns, and the rows' labels. Each new row gets a frailty of its own."""
@@ -175,16 +210,28 @@ class Sample:
             return self._simulate_fitted(baseline, self.effects, rows, seed), self.subjects.row[rows]
         (members, coords), variance, frailty = self.select(new), self.effects.frailty_variance, None
         if variance is not None:
-            draws = np.random.default_rng(seed).gamma(1 / variance[:, None], variance[:, None], (len(variance), len(members)))
+            draws = np.random.default_rng(seed).gamma(
+                1 / variance[:, None], variance[:, None], (len(variance), len(members))
+            )
             frailty = np.log(np.maximum(draws, 1e-300))
-        return sample_events(baseline, self.effects, members, np.zeros(len(members)), frailty, self._mark_axes(baseline), seed), coords["row"]
+        return sample_events(
+            baseline, self.effects, members, np.zeros(len(members)), frailty, self._mark_axes(baseline), seed
+        ), coords["row"]
 
     def replicate_curves(self, baseline: Baseline, at: Host, replicates: int, seed: int) -> tuple[Host, Host]:
         subjects = self.subjects
         empirical.require_exact_times(subjects, "The predictive check")
-        draws, rows = slice(0, None, max(1, len(self.effects) // replicates)), np.arange(len(subjects)).repeat(subjects.weights.astype(int))
+        draws, rows = (
+            slice(0, None, max(1, len(self.effects) // replicates)),
+            np.arange(len(subjects)).repeat(subjects.weights.astype(int)),
+        )
         events = self._simulate_fitted(baseline.subset(draws), self.effects.subset(draws), rows, seed)[..., 0]
         censoring = empirical.sample_censoring(np.random.default_rng(seed), subjects, rows, len(events))
         entry = None if subjects.entry is None else subjects.entry[rows]
-        curves = [empirical.kaplan_meier(np.minimum(t, c), t <= c, entry, np.ones(len(rows)), at) for t, c in zip(events, censoring, strict=True)]
-        return empirical.kaplan_meier(subjects.time, subjects.event, subjects.entry, subjects.weights, at), np.array(curves)
+        curves = [
+            empirical.kaplan_meier(np.minimum(t, c), t <= c, entry, np.ones(len(rows)), at)
+            for t, c in zip(events, censoring, strict=True)
+        ]
+        return empirical.kaplan_meier(subjects.time, subjects.event, subjects.entry, subjects.weights, at), np.array(
+            curves
+        )

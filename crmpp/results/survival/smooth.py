@@ -67,8 +67,14 @@ class MixtureBaseline(Baseline):
             return [(1.0, mixture) for mixture in self.measures[stratum]]
         (mixture,) = self.measures[stratum]
         assert isinstance(mixture.kernel, Product)
-        plain = MixtureDraws(mixture.kernel.factors[0], mixture.locations[..., 0], mixture.widths[..., 0], mixture.log_weights)
-        return [(1.0, plain)] if classes is None else [(share, plain) for share in np.moveaxis(self._class_shares(mixture, classes), -1, 0)]
+        plain = MixtureDraws(
+            mixture.kernel.factors[0], mixture.locations[..., 0], mixture.widths[..., 0], mixture.log_weights
+        )
+        return (
+            [(1.0, plain)]
+            if classes is None
+            else [(share, plain) for share in np.moveaxis(self._class_shares(mixture, classes), -1, 0)]
+        )
 
     def cumulative(self, times: Host, stratum: int, classes: Classes | None = None) -> Host:
         low = self.origins[stratum] - self.offset

@@ -32,17 +32,26 @@ class StepMeasure:
     drift_marks: Host | None = None
 
     def subset(self, draws: slice) -> Self:
-        drawn = {name: getattr(self, name) for name in ("fixed", "atom_time", "atom_size", "grid", "drift", "atom_mark")}
+        drawn = {
+            name: getattr(self, name) for name in ("fixed", "atom_time", "atom_size", "grid", "drift", "atom_mark")
+        }
         return replace(self, **{name: a[draws] for name, a in drawn.items() if a is not None and len(a) > 1})
 
     def _totals(self, classes: Classes | None) -> tuple[Host, Host, Host]:
         """Running totals of the fixed jumps and of the atoms, and the drift's shares, by class."""
         if classes is None:
             if "_plain_totals" not in vars(self):
-                self._plain_totals = running_total(self.fixed[..., None]), running_total(self.atom_size[..., None]), np.ones(1)
+                self._plain_totals = (
+                    running_total(self.fixed[..., None]),
+                    running_total(self.atom_size[..., None]),
+                    np.ones(1),
+                )
             return self._plain_totals
         assert self.event_mark is not None and self.atom_mark is not None and self.drift_marks is not None
-        fixed, atoms = self.fixed[..., None] * classes(self.event_mark), self.atom_size[..., None] * classes(self.atom_mark)
+        fixed, atoms = (
+            self.fixed[..., None] * classes(self.event_mark),
+            self.atom_size[..., None] * classes(self.atom_mark),
+        )
         return running_total(fixed), running_total(atoms), classes(self.drift_marks).mean(0)
 
     def cumulative(self, times: Host, classes: Classes | None, inclusive: bool = True) -> Host:
@@ -115,7 +124,9 @@ def step_measures(data: SurvivalData, paths: HazardPath, has_mark_law: bool) -> 
         block, hazard = np.arange(len(events)), np.ones(len(events))
     totals = np.bincount(block, hazard)
     alone = np.bincount(block)[block] == 1
-    reached = np.where(alone, 1.0, np.minimum((hazard.cumsum() - (totals.cumsum() - totals)[block]) / totals[block], 1.0))
+    reached = np.where(
+        alone, 1.0, np.minimum((hazard.cumsum() - (totals.cumsum() - totals)[block]) / totals[block], 1.0)
+    )
     bounds, measures = np.searchsorted(times.stratum[events], np.arange(data.num_strata + 1)), []
     for stratum in range(data.num_strata):
         own = slice(*bounds[stratum : stratum + 2])
@@ -127,7 +138,10 @@ def step_measures(data: SurvivalData, paths: HazardPath, has_mark_law: bool) -> 
             pick(atom_time, order), pick(atom_size, order), shared_if_equal(grid), shared_if_equal(drift),
         )  # fmt: skip
         if atoms is not None and paths.marks is not None:
-            measure.event_mark, measure.atom_mark = atoms.mark[own], pick(np.asarray(paths.marks[:, stratum], float), order)
+            measure.event_mark, measure.atom_mark = (
+                atoms.mark[own],
+                pick(np.asarray(paths.marks[:, stratum], float), order),
+            )
             drawn = measure.atom_mark.swapaxes(0, 1).reshape(-1, atoms.mark.shape[1])[:_DRIFT_MARKS]
             measure.drift_marks = drawn if has_mark_law else atoms.distinct
         if not all(np.isfinite(part).all() for part in (measure.fixed, atom_size, drift)):

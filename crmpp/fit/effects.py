@@ -1,0 +1,116 @@
+"""The first stage of `fit_survival`: coefficients, frailties and hyperparameters, with the baseline integrated out."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+from jax import Array
+
+from crmpp.infer.chains import NoUTurn, Run, Settings, run_chains
+from crmpp.infer.independent import BatchedMetropolis
+from crmpp.infer.laplace import MOST_DIMENSIONS, Laplace
+from crmpp.infer.target import Target
+from crmpp.infer.workers import as_key, key_data
+from crmpp.levy import GammaProcess
+from crmpp.models.neutral import NeutralInputs, neutral_model
+from crmpp.models.priors import is_program
+from crmpp.numerics.arrays import Host, replaced
+from crmpp.observations.survival import SurvivalData
+
+_SERIES_MARGIN = 6
+_QUADRATURE_COST = 30
+
+
+def work_per_draw(inputs: NeutralInputs) -> int:
+    by_quadrature = is_program(inputs.prior) or getattr(inputs.prior.levy, "near_gamma", 0) is None
+    return len(inputs.data) * (_QUADRATURE_COST if by_quadrature else 1)
+
+
+def has_small_strata(inputs: NeutralInputs) -> bool:
+    """Whether the default prior would bias the effects: each stratum adds about the same pull, whatever its size."""
+    if is_program(inputs.prior) or inputs.prior.levy is not None or inputs.prior.base is not None:
+        return False
+    causes = inputs.regression.causes
+    strata, events = inputs.data.num_strata / causes, inputs.data.deaths.times.count.sum() / causes
+    return bool(strata >= 5 and strata > 0.25 * np.sqrt(events))
+
+
+def partial_likelihood_limit(inputs: NeutralInputs) -> NeutralInputs:
+    """Inputs whose marginal likelihood is Cox's partial likelihood, at every untied death.
+
+    Under a diffuse gamma process, a death of risk w among R contributes log(R / (R - w)). That is w / R if the one who
+    dies is a sliver of the subject, the rest of whom stays at risk.
+    """
+    data = inputs.data
+    _, which = np.unique(np.column_stack([data.strata, data.time]), axis=0, return_inverse=True)
+    lone = data.event & (np.bincount(which, data.weights * data.event)[which] == 1)
+    doubled = SurvivalData(
+        np.tile(data.time, 2),
+        np.concatenate([data.event & ~lone, lone]),
+        entry=np.tile(np.minimum(data.entry, data.time), 2) if data.has_entry else None,
+        strata=np.tile(data.strata, 2),
+        weights=np.concatenate([data.weights, lone]),
+    )
+    return inputs._replace(data=doubled, prior=replaced(inputs.prior, levy=GammaProcess(1e-6, 0.01)))
+
+
+def _median_start(inputs: NeutralInputs, key: Array) -> Array:
+    """Hyperparameters at their prior medians, and no effects."""
+    target = Target(neutral_model, (inputs,))
+    medians = target.unflatten(target.prior_median(as_key(key)))
+    return target.flatten({name: value * (name != "beta") for name, value in medians.items()})
+
+
+def starting_point(inputs: NeutralInputs, settings: Settings) -> Host:
+    regression, workers = inputs.regression, settings.workers
+    if is_program(inputs.prior):
+        return workers.map(_median_start, workers.share(inputs), key_data(0, 0, 1), workers.whole(1))[0]  # type: ignore[no-any-return]
+    return np.zeros(0 if regression.x is None else regression.causes * regression.x.shape[1])
+
+
+def parameters(sites: dict[str, Host]) -> Host:
+    """The columns that must converge. The baseline is drawn exactly, so it follows them."""
+    read = [values for name, values in sites.items() if name not in ("frailty_root", "frailty_base", "log_frailty")]
+    return np.concatenate([values.reshape(*values.shape[:2], -1) for values in read], -1)
+
+
+def _series_only(inputs: NeutralInputs) -> NeutralInputs | None:
+    """The inputs without the quadrature for ties, if those leave so many at risk that it should not be needed."""
+    deaths = inputs.data.deaths
+    if deaths.tied is None or work_per_draw(inputs) > len(inputs.data):
+        return None
+    times = deaths.tied.times
+    if ((times.count > 0) & (times.survivors < _SERIES_MARGIN * (times.count + 3))).any():
+        return None
+    return inputs._replace(
+        data=replaced(inputs.data, deaths=deaths._replace(tied=replaced(deaths.tied, series_only=True)))
+    )
+
+
+def sample_effects(
+    inputs: NeutralInputs, start: Host, method: str, settings: Settings, offer: Callable[[NeutralInputs], None]
+) -> Run:
+    """By Metropolis if the Laplace fit allows, and otherwise by NUTS.
+
+    `offer` is told of the inputs, already on the devices, before each attempt, so that the next stage can share them.
+    """
+    has_frailty, frame = inputs.regression.cluster is not None, None
+
+    def by_metropolis(inputs: NeutralInputs, strict: bool) -> tuple[Laplace, Run | None]:
+        offer(shared := settings.workers.share(inputs))
+        metropolis = BatchedMetropolis(neutral_model, shared, settings, work)
+        frame = metropolis.approximate(start)
+        return frame, metropolis.run(frame, strict) if method == "auto" else None
+
+    if len(start) <= MOST_DIMENSIONS and not has_frailty:
+        work, run = work_per_draw(inputs), None
+        if method == "auto" and (quick := _series_only(inputs)):
+            with suppress(FloatingPointError):
+                run = by_metropolis(quick, strict=True)[1]
+        if run is None:
+            frame, run = by_metropolis(inputs, strict=False)
+        if run is not None:
+            return run
+    sampler = NoUTurn(neutral_model, 400 if frame is None else 200, 0.8, is_program(inputs.prior) and not has_frailty)
+    run = run_chains(sampler, (inputs, frame), settings, parameters)
+    return run._replace(notes=run.notes | {"method": "nuts"})

@@ -1,0 +1,112 @@
+"""How the one-call fits run: on which devices, how often they compile, and whether they can be stopped."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import crmpp
+from crmpp.infer import chains, workers
+
+VETERAN = {"data": crmpp.datasets.veteran(), "time": "time", "event": "event", "progress": False}
+SCRIPT = """
+import json, sys, jax
+port, process = sys.argv[1:]
+if port:
+    jax.distributed.initialize(f"127.0.0.1:{port}", 2, int(process), coordinator_bind_address=f"127.0.0.1:{port}")
+else:
+    jax.config.update("jax_num_cpu_devices", 4)
+from tests.infer.test_running import summaries
+print(json.dumps([len(jax.devices()), *summaries(jax.devices())]))
+"""
+
+
+def summaries(devices):
+    cox = crmpp.fit_survival(
+        time=np.arange(1.0, 41),
+        event=True,
+        data={"x": np.sin(np.arange(40))},
+        covariates="x",
+        draws=100,
+        devices=devices,
+    )
+    smooth = crmpp.fit_hazard(**VETERAN, draws=300, devices=devices)
+    return cox.survival(10).values.ravel().tolist(), smooth.summary()[["mean", "sd", "ess"]].values.T.tolist()
+
+
+@pytest.mark.parametrize("processes", [1, 2], ids=["four devices", "two processes"])
+def test_devices_give_the_single_device_posterior(processes):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1]) if processes > 1 else ""
+    options = {
+        "stdout": subprocess.PIPE,
+        "cwd": Path(__file__).parents[2],
+        "env": os.environ | {"JAX_PLATFORMS": "cpu"},
+    }
+    runs = [subprocess.Popen([sys.executable, "-c", SCRIPT, port, str(index)], **options) for index in range(processes)]
+    try:
+        outputs = [json.loads(run.communicate(timeout=300)[0].splitlines()[-1]) for run in runs]
+    finally:
+        for run in runs:
+            run.kill()
+    draws, (mean, sd, ess) = summaries(None)
+    for devices, their_draws, (their_mean, _, their_ess) in outputs:
+        assert devices == (4 if processes == 1 else 2)
+        np.testing.assert_allclose(their_draws, draws, rtol=1e-6)
+        np.testing.assert_array_less(
+            np.abs(np.subtract(their_mean, mean)),
+            4 * np.array(sd) * np.sqrt(1 / np.array(ess) + 1 / np.array(their_ess)),
+        )
+
+
+@pytest.mark.parametrize("function", [crmpp.fit_survival, crmpp.fit_hazard])
+def test_similar_fits_share_compiled_code_that_lowers_for_cuda(function, monkeypatch):
+    prior, calls, run = (
+        crmpp.SurvivalPrior if function is crmpp.fit_survival else crmpp.MixturePrior,
+        {},
+        workers.Workers._run,
+    )
+
+    def spy(self, function, *arguments):
+        calls[function] = arguments
+        return run(self, function, *arguments)
+
+    monkeypatch.setattr(workers.Workers, "_run", spy)
+    function(**VETERAN, covariates="karno", draws=300, prior=prior(coefficient_scale=2.0))
+    compiled = workers._mapped._cache_size()
+    function(
+        **VETERAN | {"data": VETERAN["data"][:-3]},
+        covariates="karno",
+        draws=300,
+        seed=1,
+        prior=prior(coefficient_scale=1.0),
+    )
+    assert workers._mapped._cache_size() == compiled
+    for each, (rounds, *arguments) in calls.items():
+        lowered = workers._mapped.trace(each, None, rounds, *arguments).lower(lowering_platforms=("cuda",))
+        assert "callback" not in lowered.as_text()
+
+
+def test_ctrl_c_stops_a_long_fit(monkeypatch):
+    run, seen = chains._Chains.run, []
+
+    def interrupted(self, iterations, keep_every, description):
+        if keep_every:
+            seen.append(self)
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        return run(self, iterations, keep_every, description)
+
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("signals reach only the main thread")
+    monkeypatch.setattr(chains._Chains, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        crmpp.fit_hazard(**VETERAN, covariates="karno", draws=200_000)
+    assert seen[0].done < 20_000
