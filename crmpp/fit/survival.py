@@ -24,13 +24,13 @@ from crmpp.frames.subjects import Subjects, is_interval, read_subjects
 from crmpp.infer.chains import Run, Settings
 from crmpp.infer.independent import sample_prior
 from crmpp.infer.workers import as_key, key_data
-from crmpp.levy import BetaProcess
+from crmpp.levy import BetaProcess, BetaStacyProcess
 from crmpp.levy.local import as_pytree
 from crmpp.likelihoods.neutral.continuous import HORIZON
 from crmpp.likelihoods.neutral.law import HazardPath
 from crmpp.models.neutral import NeutralInputs, neutral_model
 from crmpp.models.priors import SurvivalPrior, is_program, settle
-from crmpp.numerics.arrays import Host
+from crmpp.numerics.arrays import Host, replaced
 from crmpp.observations.checks import require_memory
 from crmpp.observations.deaths import MOST_EXACT_TIMES
 from crmpp.observations.survival import SurvivalData
@@ -83,6 +83,9 @@ class _Problem:
             weights=layout.column(subjects.weights),
             origin=subjects.origin or None if subjects.entry is None else subjects.origin,
         )
+        if data.atoms is not None and not is_program(prior) and isinstance(prior.levy, BetaProcess | BetaStacyProcess | None):
+            # Their order drops out, and its tables would only make every data set compile anew.
+            data.atoms = replaced(data.atoms, orders=None, too_tangled=False)
         events = layout.by_cause(subjects.num_events).reshape(layout.causes, -1)[:, : len(subjects)]
         weibull = fit_weibull(subjects.time, subjects.entry, events, subjects.weights, subjects.stratum)
         weibull = tuple(part[0] for part in weibull) if layout.num_groups == 1 else weibull

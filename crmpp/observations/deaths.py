@@ -74,7 +74,7 @@ def _chunk_ties(dead: DeadRows, times: EventTimes, tied: Host, least_chunks: int
     sizes = np.bincount(dead.event)[tied]
     per_chunk = max(4, int(len(tied) ** 0.5 / 4), len(tied) // 256)
     width = max(per_chunk * 3, int(per_chunk * sizes.sum() / max(len(tied), 1)), sizes.max(initial=0))
-    width = bucket(width, least=12, steps=2)
+    width = bucket(width, least=12, steps=1)
     per_chunk = bucket(max(per_chunk, len(tied) * width // (4 * sizes.sum() + width)), least=4, steps=2)
     ends, bounds = np.concatenate([[0], sizes.cumsum()]), [0]
     while bounds[-1] < len(tied):
@@ -108,7 +108,7 @@ def index_deaths(dead: DeadRows, rows: int, pool: bool) -> Deaths:
     rows_of_lone = dead.row[np.searchsorted(dead.event, np.arange(len(count)))]
 
     def select(mask: Host) -> EventTimes:
-        return times.take(mask, bucket(len(dead.row), steps=2) if small else bucket(int(mask.sum()), steps=8))
+        return times.take(mask, bucket(len(dead.row), least=min(rows, 64), steps=2) if small else bucket(int(mask.sum()), steps=8))
 
     def lone(mask: Host) -> LoneDeaths:
         chosen = select(mask & (count == 1))

@@ -43,6 +43,7 @@ class MarkedAtoms:
     tangled: Host
     orders: Orders | None
     distinct: Host
+    num_distinct: int
     too_tangled: bool = static()
 
 
@@ -80,7 +81,7 @@ def _orders(event: Host, count: Host, kind: Host, tangled: Host) -> Orders | Non
     return Orders(offsets[1:] - 1, log_orders, child, choices.astype(float), atom, after.astype(float), max(atoms))
 
 
-def index_marks(dead: DeadRows, marks: Host) -> MarkedAtoms:
+def index_marks(dead: DeadRows, marks: Host, least: int) -> MarkedAtoms:
     distinct, code = np.unique(marks, axis=0, return_inverse=True)
     pairs, which = np.unique(dead.event.astype(np.int64) * max(len(distinct), 1) + code.ravel(), return_inverse=True)
     count = np.bincount(which, dead.weight, len(pairs))
@@ -91,7 +92,7 @@ def index_marks(dead: DeadRows, marks: Host) -> MarkedAtoms:
     new_kind = starts_of_runs(event, count)
     kind, tangled = new_kind.cumsum() - 1, np.bincount(event, new_kind)[event] > 1
     orders = _orders(event, count, kind, tangled) if tangled.any() else None
-    size = bucket(len(event))
+    size = bucket(len(event), least)
     return MarkedAtoms(
         event=padded(event, size),
         count=padded(count, size),
@@ -101,5 +102,6 @@ def index_marks(dead: DeadRows, marks: Host) -> MarkedAtoms:
         tangled=padded(tangled, size),
         orders=orders,
         too_tangled=bool(tangled.any()) and orders is None,
-        distinct=distinct if len(distinct) else np.zeros((1, marks.shape[1])),
+        distinct=padded(distinct, size),
+        num_distinct=max(len(distinct), 1),
     )

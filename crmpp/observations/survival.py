@@ -103,7 +103,7 @@ class SurvivalData:
             time, died, entries, self.strata, np.where(used, self.weights, 0), origin
         )
         self.deaths = index_deaths(dead, rows, pool=marks is None)
-        self.atoms = None if marks is None else index_marks(dead, flat_marks[dead.row])
+        self.atoms = None if marks is None else index_marks(dead, flat_marks[dead.row], len(self.deaths.times.time))
 
     def __len__(self) -> int:
         return len(self.entry)

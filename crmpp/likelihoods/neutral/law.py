@@ -116,7 +116,7 @@ class NeutralToTheRight(dist.Distribution):
         if self.data.atoms is None:
             return None
         if self.marks is None:
-            return jax.random.choice(key, real(self.data.atoms.distinct), shape)
+            return real(self.data.atoms.distinct)[jax.random.randint(key, shape, 0, self.data.atoms.num_distinct)]
         return real(self.marks.sample(key, shape)).reshape(*shape, -1)
 
     def sample_posterior(self, key: Array, num_jumps: int = 64, remainder: bool = True) -> HazardPath:

@@ -143,7 +143,7 @@ def step_measures(data: SurvivalData, paths: HazardPath, has_mark_law: bool) -> 
                 pick(np.asarray(paths.marks[:, stratum], float), order),
             )
             drawn = measure.atom_mark.swapaxes(0, 1).reshape(-1, atoms.mark.shape[1])[:_DRIFT_MARKS]
-            measure.drift_marks = drawn if has_mark_law else atoms.distinct
+            measure.drift_marks = drawn if has_mark_law else atoms.distinct[: atoms.num_distinct]
         if not all(np.isfinite(part).all() for part in (measure.fixed, atom_size, drift)):
             raise FloatingPointError("Some draws of the baseline are not finite. Check the prior's parameters.")
         measures.append(measure)
