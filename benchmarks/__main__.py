@@ -1,9 +1,12 @@
-"""python -m benchmarks [NAME [CASE ...]]. Run it on a quiet machine. With no name, it runs `cox` on the smaller data."""
+"""python -m benchmarks [NAME [CASE ...]].
+
+Run it on a quiet machine. With no name, it runs `cox` on the smaller data.
+"""
 
 import argparse
 import importlib
 
-NAMES = ("jumps", "cox", "hazard", "smoothness", "patterns", "breadth", "calibration", "gpu")
+NAMES = ("jumps", "cox", "hazard", "smoothness", "patterns", "breadth", "calibration", "checks", "gpu")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("name", nargs="?", choices=NAMES)

@@ -1,4 +1,7 @@
-"""Intensities beside spatstat: fit half of each pattern, and score the other half by Poisson log-likelihood. Needs R."""
+"""Intensities beside spatstat: fit half of each pattern, and score the other half by Poisson log-likelihood.
+
+Needs R.
+"""
 
 import numpy as np
 import pandas as pd

@@ -69,5 +69,6 @@ def main():
         ).reset_index(),
     )
     print(
-        f"Geometric mean of the error ratios: {np.exp(np.log(ratio).mean()):.3f} (target 1.0); least coverage {ours['coverage'].min():.3f} (target 0.9)"
+        f"Geometric mean of the error ratios: {np.exp(np.log(ratio).mean()):.3f} (target 1.0); "
+        f"least coverage {ours['coverage'].min():.3f} (target 0.9)"
     )

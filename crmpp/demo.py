@@ -21,7 +21,8 @@ def main() -> None:
         band, diagnostics = crmpp.bands(gain).squeeze(), fit.summary()
         print(f"{name} ({fit.notes['method']} sampler)")
         print(
-            f"  weeks of remission that 6-MP adds, out of 23: {band['mean']:.1f} (95% interval {band['lower']:.1f} to {band['upper']:.1f})"
+            f"  weeks of remission that 6-MP adds, out of 23: {band['mean']:.1f} "
+            f"(95% interval {band['lower']:.1f} to {band['upper']:.1f})"
         )
         print(
             f"  largest R-hat {diagnostics['r_hat'].max():.3f}, least ESS {diagnostics['ess'].min():.0f}, "

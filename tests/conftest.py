@@ -28,3 +28,10 @@ def float32():
 def _free_compiled_code():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """These modules compile much and run little, so optimising their code would take longer than it saves."""
+    quick = request.module.__name__.startswith(("tests.levy", "tests.likelihoods", "tests.test_contract"))
+    jax.config.update("jax_disable_most_optimizations", quick)

@@ -52,3 +52,11 @@ def run_mcmc(kernel, *args, warmup=400, samples=2000, seed=0, **options):
         return mcmc.get_samples(group_by_chain=True), mcmc.get_extra_fields()
 
     return jax.tree.map(np.asarray, jax.jit(run)(jax.random.key(seed)))
+
+
+def some_long(cases, *kept):
+    """The cases as parameters, of which all but `kept` are left to the long run."""
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else (case,)), marks=() if case in kept else pytest.mark.long)
+        for case in cases
+    ]

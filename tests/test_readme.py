@@ -20,5 +20,11 @@ def test_code_blocks_run(float32):
 
 
 def test_importing_changes_no_setting_and_makes_no_array():
-    script = "import jax; before = dict(jax.config.values); import crmpp; assert before == jax.config.values; jax.config.update('jax_num_cpu_devices', 3)"
+    script = """
+import jax
+before = dict(jax.config.values)
+import crmpp
+assert before == jax.config.values
+jax.config.update("jax_num_cpu_devices", 3)  # it raises once an array exists
+"""
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)

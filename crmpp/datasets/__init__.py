@@ -30,12 +30,18 @@ def gehan() -> pd.DataFrame:
 
 
 def veteran() -> pd.DataFrame:
-    """Days survived by 137 men with lung cancer. Kalbfleisch and Prentice (1980), The Statistical Analysis of Failure Time Data."""
+    """Days survived by 137 men with lung cancer.
+
+    Kalbfleisch and Prentice (1980), The Statistical Analysis of Failure Time Data.
+    """
     return _read("veteran")
 
 
 def stanford2() -> pd.DataFrame:
-    """Days survived after 184 heart transplants, with a mismatch score `t5`. Miller and Halpern (1982), Biometrika 69."""
+    """Days survived after 184 heart transplants, with a mismatch score `t5`.
+
+    Miller and Halpern (1982), Biometrika 69.
+    """
     return _read("stanford2")
 
 
@@ -73,7 +79,10 @@ def bladder_panel() -> pd.DataFrame:
 
 
 def bcdeter() -> pd.DataFrame:
-    """Months to cosmetic deterioration of 95 women, in (`lower`, `upper`]. Finkelstein and Wolfe (1985), Biometrics 41."""
+    """Months to cosmetic deterioration of 95 women, in (`lower`, `upper`].
+
+    Finkelstein and Wolfe (1985), Biometrics 41.
+    """
     return _read("bcdeter")
 
 

@@ -1,7 +1,8 @@
 """The sampler of `fit_hazard` for many rows with covariates, which does its O(rows) work once an iteration.
 
 Given the coefficients, the rows reduce to each cell's exposure, and HMC updates the measure at a cost that does not
-depend on their number. Given the measure, the coefficients have a nearly normal law, and take one Newton-Metropolis step.
+depend on their number. Given the measure, the coefficients have a nearly normal law, and take one Newton-Metropolis
+step.
 """
 
 from dataclasses import dataclass

@@ -64,7 +64,7 @@ def _median_start(inputs: NeutralInputs, key: Array) -> Array:
 def starting_point(inputs: NeutralInputs, settings: Settings) -> Host:
     regression, workers = inputs.regression, settings.workers
     if is_program(inputs.prior):
-        return workers.map(_median_start, workers.share(inputs), key_data(0, 0, 1), workers.whole(1))[0]  # type: ignore[no-any-return]
+        return workers.map(_median_start, workers.share(inputs), key_data(0, 0, 1), workers.whole(1))[0]
     return np.zeros(0 if regression.x is None else regression.causes * regression.x.shape[1])
 
 

@@ -28,7 +28,10 @@ from crmpp.results.survival.fit import SurvivalFit
 from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.smooth import MixtureBaseline
 
-TUNING = Tuning(num_warmup=300)
+_TUNING = Tuning(num_warmup=200, path_length=2.0, max_steps=64, target_accept_prob=0.85, dense=True)
+# Many events bend the posterior into thin curved sheets, which take longer paths to cross.
+_TUNING_FOR_MANY = Tuning(num_warmup=400, path_length=6.0, max_steps=128, target_accept_prob=0.88, dense=True)
+_MANY_EVENTS = 1000
 EVENTS_TO_ALTERNATE = 30  # for each term; with fewer, a coefficient's conditional law is too far from normal
 
 
@@ -149,10 +152,10 @@ class _Problem:
             return build(Run(sites, {}, {})).monitored()
 
         inputs = HazardInputs(
-            self.rows._replace(**positions), layout.regression(centres), self.prior, Smooth(scales, tables)
+            replaced(self.rows, **positions), layout.regression(centres), self.prior, Smooth(scales, tables)
         )
         if method == "gibbs":
-            inputs = replaced(inputs, rows=self.rows._replace(**times), mixture=Smooth(scales, cells.kernel))
+            inputs = replaced(inputs, rows=replaced(self.rows, **times), mixture=Smooth(scales, cells.kernel))
         if method == "auto":
             binned = Binned(scales, Separable(((tables.values,),)), counts, ends @ tables.integrals)
             run = run_chains(*self._fastest(inputs, binned), self.settings, watch)
@@ -164,15 +167,16 @@ class _Problem:
 
     def _fastest(self, inputs: HazardInputs, binned: Binned) -> tuple[Sampler, Any]:
         subjects = self.subjects
+        tuning = _TUNING if self.events < _MANY_EVENTS else _TUNING_FOR_MANY
         if subjects.cluster is None and subjects.upper is None and subjects.count is None:
             if self.design is None:
-                return Hamiltonian(binned_model, TUNING), binned
+                return Hamiltonian(binned_model, tuning), binned
             fewest = np.bincount(
                 subjects.cause[subjects.event], subjects.weights[subjects.event], self.layout.causes
             ).min()
             if fewest >= EVENTS_TO_ALTERNATE * len(self.design.terms):
-                return Alternating(TUNING), (inputs, binned)
-        return Hamiltonian(hazard_model, TUNING), inputs
+                return Alternating(tuning), (inputs, binned)
+        return Hamiltonian(hazard_model, tuning), inputs
 
 
 def _one_row_each(subjects: Subjects, design: Design | None) -> tuple[Subjects, Design | None]:
@@ -220,8 +224,8 @@ def fit_hazard(
         time: Also a pair `(lower, upper)`, for an event in (lower, upper]. A missing or infinite upper bound is right
             censoring, a missing or zero lower bound left censoring, and equal bounds an exact time.
         count: The number of events in (entry, time], for panel counts.
-        kernel: One from `crmpp.kernels`, or a function that samples its parameters and returns one. By default, bumps of
-            several widths are mixed, so that the smoothness adapts.
+        kernel: One from `crmpp.kernels`, or a function that samples its parameters and returns one. By default, bumps
+            of several widths are mixed, so that the smoothness adapts.
         prior: A `MixturePrior`, an intensity, or a function that samples hyperparameters and returns either.
         method: `"auto"` takes the fastest valid sampler, `"nuts"` NumPyro's NUTS, and `"gibbs"` Proposition 2.
     """

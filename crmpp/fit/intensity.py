@@ -103,7 +103,8 @@ class _Problem:
         spacing = np.ptp(bounds, axis=1) / 8000 ** (1 / max(len(bounds), 1.3))
 
         def build(run: Run) -> tuple[IntensityFit, list[MixtureDraws]]:
-            return self.result(run, *flat(run.sites["_mixture"]), spacing)
+            kernel, measure = flat(run.sites["_mixture"])
+            return self.result(run, kernel, measure, spacing)
 
         return fit_chosen(pattern_model, inputs, method, self.settings, max(1, len(self.pattern.points)), build)
 

@@ -80,7 +80,9 @@ def _map(function: Any, inputs: Any, size: int) -> Any:
 
 
 def _factorise(replay: _Replay, draws: dict[str, Host], rows: int) -> tuple[Host | None, Host]:
-    """Every draw's log risks as factors (row, term) times coefficients (draw, term, cause), without storing them all."""
+    """Every draw's log risks as factors (row, term) times coefficients (draw, term, cause), without storing
+    them all.
+    """
 
     def log_risks(draw: dict[str, Array]) -> Array:
         return jnp.stack(
@@ -115,7 +117,7 @@ def _subjects(observed: dict[str, tuple[Any, Any]]) -> Subjects:
         data = jax.device_get(law.data)
         time, events, marks, stratum = data.time, [np.asarray(each.data.event) for each in laws], data.mark, data.strata
         weights = data.weights * ((data.entry < time) | (not data.has_entry))
-        extra = {"entry": data.entry if data.has_entry else None}
+        extra: dict[str, Any] = {"entry": data.entry if data.has_entry else None}
     else:
         value = np.array(value, float)
         time = (

@@ -45,7 +45,7 @@ def coarseness(mixture: MixtureDraws, box: Host) -> Host:
         jax.tree.map(lambda leaf: leaf[0], (each.kernel, each.locations, each.widths, np.exp(each.log_weights)))
         for each in some
     ]
-    return np.median([blurs(*part, box) for part in parts], 0)
+    return np.median([blurs(k, y, widths, weights, box) for k, y, widths, weights in parts], 0)
 
 
 def _inaccuracies(mixture: MixtureDraws, box: Host, events: float) -> list[str]:

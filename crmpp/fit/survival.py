@@ -83,7 +83,11 @@ class _Problem:
             weights=layout.column(subjects.weights),
             origin=subjects.origin or None if subjects.entry is None else subjects.origin,
         )
-        if data.atoms is not None and not is_program(prior) and isinstance(prior.levy, BetaProcess | BetaStacyProcess | None):
+        if (
+            data.atoms is not None
+            and not is_program(prior)
+            and isinstance(prior.levy, BetaProcess | BetaStacyProcess | None)
+        ):
             # Their order drops out, and its tables would only make every data set compile anew.
             data.atoms = replaced(data.atoms, orders=None, too_tangled=False)
         events = layout.by_cause(subjects.num_events).reshape(layout.causes, -1)[:, : len(subjects)]
@@ -99,7 +103,7 @@ class _Problem:
 
     @cached_property
     def shared(self) -> NeutralInputs:
-        return self.settings.workers.share(self.inputs)  # type: ignore[no-any-return]
+        return self.settings.workers.share(self.inputs)
 
     def _offer(self, shared: NeutralInputs) -> None:
         """Take the first stage's inputs, and compile the second stage while the first runs."""

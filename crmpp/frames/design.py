@@ -158,7 +158,7 @@ def check_identified(design: Design, stratum: Host) -> None:
 def warn_about_empty_groups(design: Design, had_event: Host, what: str) -> None:
     for name, column in design.columns.items():
         if not isinstance(column, Categories):
-            if len(pd.unique(column)) > 2:
+            if len(pd.unique(column[:100])) > 2 or len(pd.unique(column)) > 2:
                 continue
             column = as_categories(pd.Series(column))
         empty = [level for code, level in enumerate(column.levels) if not had_event[column.codes == code].any()]

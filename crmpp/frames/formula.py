@@ -25,8 +25,8 @@ _FUNCTIONS = {
 }
 _FUNCTIONS |= {f"np.{name}" for name in "abs clip exp log log10 log1p log2 maximum minimum sqrt square where".split()}
 _FUNCTIONS |= {f"contr.{name}" for name in ("diff", "helmert", "poly", "sum", "treatment")} | {"Treatment", "Sum"}
-_SYNTAX = (ast.Expression, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Constant, ast.List, ast.Tuple, ast.Name, ast.keyword,
-           ast.operator, ast.unaryop, ast.cmpop, ast.Load)  # fmt: skip
+_SYNTAX = (ast.Expression, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Constant, ast.List, ast.Tuple, ast.Name,
+           ast.keyword, ast.operator, ast.unaryop, ast.cmpop, ast.Load)  # fmt: skip
 
 
 def quote_columns(formula: str, names: list[str]) -> tuple[str, list[str]]:

@@ -106,7 +106,7 @@ class Grid:
         from scipy.interpolate import RegularGridInterpolator  # it takes a third of a second to import
 
         clipped = np.clip(points, [axis[0] for axis in self.axes], [axis[-1] for axis in self.axes])
-        return RegularGridInterpolator(self.axes, self.values)(clipped)  # type: ignore[no-any-return]
+        return RegularGridInterpolator(self.axes, self.values)(clipped)
 
 
 def _as_grid(name: str, array: xr.DataArray, region: Region) -> Grid:
@@ -125,7 +125,9 @@ def _as_grid(name: str, array: xr.DataArray, region: Region) -> Grid:
 
 @dataclass
 class Pattern:
-    """`points` is sorted, shaped (point, axis); `row` is each one's position in the input, and `type` its type's code."""
+    """`points` is sorted, shaped (point, axis); `row` is each one's position in the input, and `type` its
+    type's code.
+    """
 
     points: Host
     type: Host

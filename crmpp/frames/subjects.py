@@ -34,7 +34,10 @@ MOST_CAUSES = 20
 
 @dataclass
 class Subjects:
-    """`cause` is -1 for a censored row, and 0 for an event if there are no `causes`. `row` is the position in the input."""
+    """`cause` is -1 for a censored row, and 0 for an event if there are no `causes`.
+
+    `row` is the position in the input.
+    """
 
     time: Host
     cause: Host
@@ -201,18 +204,21 @@ def is_interval(time: Any) -> bool:
 
 def _canonical_order(stratum: Host, time: Host, others: Columns) -> Host:
     """By stratum and falling time, and then by everything else that is known of a row."""
-    order = np.lexsort((-time, stratum))
-    if not (np.diff(time[order]) == 0).any():
-        return order
-    fingerprint = np.zeros(len(time), np.uint64)
-    for column in others.values():
+    order = np.argsort(-time)
+    order = order[np.argsort(stratum[order], kind="stable")]
+    same = (np.diff(time[order]) == 0) & (np.diff(stratum[order]) == 0)
+    tied = np.append(same, False) | np.append(False, same)
+    rows, others = order[tied], take(others, order[tied])
+    fingerprint = np.zeros(len(rows), np.uint64)
+    for column in others.values() if len(rows) else ():
         values = (
-            np.asarray(column.codes if isinstance(column, Categories) else column, float).reshape(len(time), -1) + 0.0
+            np.asarray(column.codes if isinstance(column, Categories) else column, float).reshape(len(rows), -1) + 0.0
         )
         for bits in values.view(np.uint64).T:
             fingerprint = (fingerprint ^ bits ^ (bits >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
             fingerprint ^= fingerprint >> np.uint64(29)
-    return np.lexsort((fingerprint, -time, stratum))
+    order[tied] = rows[np.lexsort((fingerprint, -time[rows], stratum[rows]))]
+    return order
 
 
 def usable_rows(table: Table, problems: list[Problem], on_invalid: str) -> tuple[Host, int]:
@@ -247,7 +253,7 @@ def read_subjects(data: Any, arguments: dict[str, Any]) -> tuple[Subjects, Desig
     keep, dropped = usable_rows(
         reader.table, problems + [missing_values(*pair) for pair in columns.items()], given("on_invalid", "raise")
     )
-    kind = next(iter(reader.kinds), "number")
+    kind: TimeKind = reader.kinds.pop() if reader.kinds else "number"
     origin = None if given("origin") is None else float(read_query(given("origin"), kind, "origin")[0])
     if origin or (origin == 0 and entry is not None):
         entry = outcome["entry"] = _entry_from(origin, outcome, keep)
@@ -263,7 +269,9 @@ def read_subjects(data: Any, arguments: dict[str, Any]) -> tuple[Subjects, Desig
     order = kept[_canonical_order(stratum[kept], time[kept], take(everything, kept))]
     subjects = _assemble(take({**outcome, **groups, **marks}, order), order)
     subjects.time_kind, subjects.origin, subjects.dropped = kind, origin, dropped
-    subjects.strata_column = given("strata") if isinstance(given("strata"), str) else "strata"
+    subjects.strata_column = reader.names.get("strata", "strata")
+    if subjects.strata_column in ("chain", "draw", "time", "mark", "term", "p"):
+        raise ValueError(f"Results have their own dimension {subjects.strata_column!r}, so rename the strata's column.")
     if given("covariates") is None:
         return subjects, None
     design = build_design(formula, take(columns, order), subjects.weights, reader.table.labels[order])
@@ -285,7 +293,7 @@ def _entry_from(origin: float, outcome: dict[str, Host], keep: Host) -> Host:
 
 
 def _assemble(columns: dict[str, Any], order: Host) -> Subjects:
-    plain = {name: columns.get(name) for name in ("entry", "upper", "count")}
+    plain: dict[str, Any] = {name: columns.get(name) for name in ("entry", "upper", "count")}
     subjects = Subjects(
         columns["time"], columns["event"] - 1, columns["weights"], np.zeros(len(order), int), order, **plain
     )

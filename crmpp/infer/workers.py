@@ -158,7 +158,7 @@ class Workers:
         if function in self._preparing:
             self._preparing.pop(function).result()
         outputs: list[Host] = []
-        structure = []
+        structure: list[Any] = []
 
         def run(start: int) -> None:
             index = np.minimum(np.arange(start, start + size), total - 1)

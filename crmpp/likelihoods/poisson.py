@@ -142,7 +142,9 @@ def _sample_pattern(law: PoissonProcess, key: Array, shape: Shape) -> Array:
     slots, pieces, bounds = (*shape, law.event_shape[0]), law.pieces, real(law.window.bounds)
     factors = law.kernel.factors if isinstance(law.kernel, Product) else (law.kernel,)
     y, spread = (law._as_rows(part)[..., None, :, :] for part in pieces[:2])
-    in_box = law.kernel.integral(*(law._as_points(end) for end in bounds.T), *pieces[:2])
+    in_box = law.kernel.integral(
+        law._as_points(bounds[:, 0]), law._as_points(bounds[:, 1]), pieces.locations, pieces.spread
+    )
     cumulative = jnp.cumsum(in_box * real(pieces.weights), -1)[..., None, :]
     ceiling = law._risk(law._as_points(law.window.nodes)).max() * (
         1.0 if law.log_risk is None else np.exp(_RISK_MARGIN)

@@ -65,7 +65,10 @@ def gridded_model(inputs: GriddedInputs) -> None:
 
 @pytree
 class PatternInputs:
-    """`points` has a padded pattern for each type. The Gibbs sampler needs `linear`, a likelihood linear in the measure."""
+    """`points` has a padded pattern for each type.
+
+    The Gibbs sampler needs `linear`, a likelihood linear in the measure.
+    """
 
     mixture: Smooth | Chosen
     prior: Any

@@ -23,7 +23,8 @@ from crmpp.numerics.arrays import Host, Numeric, Shape, pytree, real, static
 DEFAULT_MASS = 6.0
 
 
-class HazardRows(NamedTuple):
+@pytree
+class HazardRows:
     """Rows come once for each cause, in blocks, and `group` numbers the pairs of cause and stratum."""
 
     time: Host

@@ -102,7 +102,7 @@ def pytree(cls: Class) -> Class:
         return [getattr(node, name) for name in leaves], tuple(getattr(node, name) for name in fixed)
 
     def unflatten(constants: tuple[Any, ...], children: Any) -> Any:
-        node = object.__new__(cls)
+        node: Any = object.__new__(cls)
         vars(node).update(zip(fixed + leaves, (*constants, *children), strict=True))
         return node
 

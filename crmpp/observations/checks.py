@@ -45,9 +45,10 @@ def merge_rounding(*arrays: Host) -> tuple[Host, ...]:
         near = gaps <= TIE_TOLERANCE * np.abs(ordered[:-1])
     if not (near & (gaps > 0)).any():
         return arrays
-    leaders = ordered[np.concatenate([[True], ~near])]
-    merged = np.where(np.isfinite(joined), leaders[np.searchsorted(leaders, joined, "right") - 1], joined)
-    return tuple(np.split(merged, np.cumsum([len(a) for a in arrays])[:-1]))
+    # Only the few values that move are looked up.
+    leaders, moved = ordered[np.concatenate([[True], ~near])], np.isin(joined, ordered[1:][near & (gaps > 0)])
+    joined[moved] = leaders[np.searchsorted(leaders, joined[moved], "right") - 1]
+    return tuple(np.split(joined, np.cumsum([len(a) for a in arrays])[:-1]))
 
 
 def time_problems(

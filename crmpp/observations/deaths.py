@@ -108,7 +108,9 @@ def index_deaths(dead: DeadRows, rows: int, pool: bool) -> Deaths:
     rows_of_lone = dead.row[np.searchsorted(dead.event, np.arange(len(count)))]
 
     def select(mask: Host) -> EventTimes:
-        return times.take(mask, bucket(len(dead.row), least=min(rows, 64), steps=2) if small else bucket(int(mask.sum()), steps=8))
+        return times.take(
+            mask, bucket(len(dead.row), least=min(rows, 64), steps=2) if small else bucket(int(mask.sum()), steps=8)
+        )
 
     def lone(mask: Host) -> LoneDeaths:
         chosen = select(mask & (count == 1))

@@ -4,6 +4,7 @@ Going backwards in time through one stratum after another, each row joins the ri
 entry. The total risk at any moment is then a prefix sum of these signed changes.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -98,7 +99,7 @@ def index_risk_sets(
     origins = (
         np.where(seen, lowest, 0.0) if origin is None and entry is not None else np.full(num_strata, origin or 0.0)
     )
-    spans = [ends[low:high][::-1] for low, high in zip(first_knot[:-1], first_knot[1:], strict=True)]
+    spans = [ends[low:high][::-1] for low, high in pairwise(first_knot)]
     grid = np.stack([_grid(at[span], at_risk[span + 1], start) for span, start in zip(spans, origins, strict=True)])
 
     capacity = bucket(len(time) * (1 + cancels) + 1)

@@ -30,7 +30,7 @@ def smooth_log_weights(log_likelihood: Host) -> tuple[Host, Host]:
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")  # the caller reports large k
         if _is_old():
-            return _arviz().psislw(-log_likelihood)  # type: ignore[no-any-return]
+            return _arviz().psislw(-log_likelihood)
         from arviz_stats.base import array_stats
 
-        return array_stats.psislw(log_likelihood, axis=-1)  # type: ignore[no-any-return]
+        return array_stats.psislw(log_likelihood, axis=-1)

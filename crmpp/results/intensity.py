@@ -109,7 +109,9 @@ class IntensityFit(Fit):
         return self._by_type("count", counts, {})
 
     def simulate(self, exposure: float = 1.0, size: int = 1, *, seed: int = 0) -> list[Any]:
-        """Future patterns, each from a different draw: arrays like the fitted points, or pairs of those and their types."""
+        """Future patterns, each from a different draw: arrays like the fitted points, or pairs of those and
+        their types.
+        """
         rng, region, totals = (
             np.random.default_rng(seed),
             self.pattern.region,

@@ -46,7 +46,8 @@ class Loo:
 
     def __repr__(self) -> str:
         large = int((self.pareto_k > _LARGE_K).sum())
-        return f"elpd {self.elpd:.1f} ± {self.se:.1f}, p {self.p:.1f}, scoring {self.score}; {large} rows have k > {_LARGE_K}"
+        estimate = f"elpd {self.elpd:.1f} ± {self.se:.1f}, p {self.p:.1f}"
+        return f"{estimate}, scoring {self.score}; {large} rows have k > {_LARGE_K}"
 
 
 def _total(pointwise: xr.DataArray) -> tuple[float, float]:

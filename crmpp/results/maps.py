@@ -86,7 +86,8 @@ def plot_intensity(fit: "IntensityFit", kind: str, ax: Any, mark: Any, **options
         return plot_forest(fit.coefficients, ax, ratio="intensity ratio", **options)
     if kind not in ("mean", "sd") or (mark is not None and mark not in types):
         raise ValueError(
-            f"kind must be mean, sd or forest, and mark one of the types ({listing(types)}), but got {literal(kind)} and {mark!r}."
+            f"kind must be mean, sd or forest, and mark one of the types ({listing(types)}), "
+            f"but got {literal(kind)} and {mark!r}."
         )
     codes = list(range(len(fit.mixtures))) if mark is None else [types.index(mark)]
     points = pattern.points[np.isin(pattern.type, codes)]

@@ -80,7 +80,7 @@ class MixtureDraws:
         return type(self)(*jax.tree.map(lambda leaf: leaf[draws] if len(leaf) > 1 else leaf, parts))
 
     def drawn(self, factors: Host | float = 1.0) -> tuple[Kernel, Pieces]:
-        return self.kernel, Pieces(self.locations, self.widths, np.exp(self.log_weights) * factors)  # type: ignore[arg-type]
+        return self.kernel, Pieces(self.locations, self.widths, np.exp(self.log_weights) * factors)
 
     def _evaluate(self, function: Callable[..., Array], points: Host, factors: Host | float = 1.0) -> Host:
         pieces, (kernel, drawn) = self.log_weights.shape[1], self.drawn(factors)

@@ -24,7 +24,7 @@ _FORMAT_KEY = "crmpp_format"
 
 
 def _field_names(cls: type) -> list[str]:
-    return list(cls._fields) if cls is Categories else [field.name for field in dataclasses.fields(cls)]  # type: ignore[attr-defined]
+    return list(cls._fields) if cls is Categories else [field.name for field in dataclasses.fields(cls)]
 
 
 def _check_formula(formula: str) -> None:
@@ -127,7 +127,9 @@ def read(path: str | os.PathLike[str], classes: list[type]) -> Any:
                 if version <= FORMAT_VERSION:
                     arrays = {str(name): each.values for name, each in tree["arrays"].data_vars.items()}
                     return _decode(
-                        json.loads(tree["manifest"].values.tobytes()), arrays, {cls.__name__: cls for cls in classes}
+                        json.loads(np.asarray(tree["manifest"]).tobytes()),
+                        arrays,
+                        {cls.__name__: cls for cls in classes},
                     )
         except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
             raise ValueError(

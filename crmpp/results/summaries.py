@@ -74,7 +74,10 @@ def contrast(draws: xr.DataArray, dim: str, reference: Any = None) -> xr.Dataset
 
 
 def summarize(draws: xr.DataArray | xr.Dataset, prob: float = 0.95) -> pd.DataFrame:
-    """A row for each element of the draws: mean, s.d., equal-tailed interval, bulk ESS and R-hat. Durations are in days."""
+    """A row for each element of the draws: mean, s.d., equal-tailed interval, bulk ESS and R-hat.
+
+    Durations are in days.
+    """
     tables = []
     for name, array in ({draws.name or "value": draws} if isinstance(draws, xr.DataArray) else draws.data_vars).items():
         if "draw" not in array.dims:

@@ -39,7 +39,10 @@ def _check_prior(prior: str, dimension: int, choices: tuple[str, ...]) -> None:
 
 
 class NormalPredictive(dist.Distribution):
-    """The law of y given `observed` x, where `scale` is σ and `future_scale` τ. Stein's prior dominates the flat one."""
+    """The law of y given `observed` x, where `scale` is σ and `future_scale` τ.
+
+    Stein's prior dominates the flat one.
+    """
 
     pytree_data_fields = ("observed", "scale", "future_scale")
     pytree_aux_fields = ("prior",)

@@ -170,7 +170,7 @@ class GammaPoissonPosterior:
     def predictive(self, future_exposure: float, max_points: int) -> NegativeBinomialProcess:
         """The law of the pattern in a further exposure."""
         options = {"exposure": future_exposure, "atoms": self.points, "gamma": self.gamma}
-        return NegativeBinomialProcess(self.mass, self.base, self.rate, max_points, **options)  # type: ignore[arg-type]
+        return NegativeBinomialProcess(self.mass, self.base, self.rate, max_points, **options)
 
 
 def sample_shrinkage_measure(

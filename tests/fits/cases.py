@@ -5,10 +5,12 @@ import re
 import numpy as np
 import pandas as pd
 
-from tests.support import reference
+from tests.support import assert_mean, reference, standard_error
 
-SURVIVAL = "gehan gehan_6mp gehan_control lung veteran stanford2 mgus2 flchain channing channing_from_816 channing_male_from_816 heart kidney cgd_first bladder_first".split()
-COX = "gehan lung lung_missing veteran stanford2 mgus2_cause1 mgus2_cause2 flchain channing heart kidney cgd bladder_exact".split()
+SURVIVAL = """gehan gehan_6mp gehan_control lung veteran stanford2 mgus2 flchain channing channing_from_816
+    channing_male_from_816 heart kidney cgd_first bladder_first""".split()
+COX = """gehan lung lung_missing veteran stanford2 mgus2_cause1 mgus2_cause2 flchain channing heart kidney cgd
+    bladder_exact""".split()
 
 
 def arguments(section, case):
@@ -39,3 +41,24 @@ def in_r_order(fit, answers):
     names = [re.sub(r"\[T\.(.*)\]", r"\1", term) for term in fit.coefficients.term.values]
     order = [names.index(term) if len(names) > 1 else 0 for term in np.atleast_1d(answers["terms"])]
     return tuple(part[order] for part in moments(fit.coefficients))
+
+
+def converged(fit):
+    """A fit that has not converged also warns, which fails any test."""
+    table = fit.summary()
+    assert table["r_hat"].max() < 1.01
+    assert table["ess"].min() > 400
+    assert not fit.sample_stats["diverging"].any()
+    return fit
+
+
+def assert_agree(first, second):
+    """Within Monte Carlo error and the accuracy rule."""
+    (mean, sd), error = moments(second), standard_error(second, chains=True)
+    assert_mean(first, mean, chains=True, expected_error=np.hypot(error, 0.0125 * sd))
+    assert_mean(
+        (first - mean) ** 2,
+        sd**2,
+        chains=True,
+        expected_error=np.hypot(standard_error((second - mean) ** 2, chains=True), 0.025 * sd**2),
+    )

@@ -7,8 +7,8 @@ import pytest
 import crmpp
 from crmpp import kernels, levy
 from crmpp.fit import bumps
-from tests.fits.cases import COX, SURVIVAL, arguments, competing, in_r_order, moments
-from tests.support import assert_mean, reference, standard_error
+from tests.fits.cases import COX, SURVIVAL, arguments, assert_agree, competing, converged, in_r_order, moments
+from tests.support import assert_mean, reference, some_long
 
 
 def assert_near(draws, expected):
@@ -16,34 +16,13 @@ def assert_near(draws, expected):
     np.testing.assert_array_less(np.abs(mean - expected), 2 * sd)
 
 
-def converged(fit):
-    """A fit that has not converged also warns, which fails any test."""
-    table = fit.summary()
-    assert table["r_hat"].max() < 1.01
-    assert table["ess"].min() > 400
-    assert not fit.sample_stats["diverging"].any()
-    return fit
-
-
-def assert_agree(first, second):
-    """Within Monte Carlo error and the accuracy rule."""
-    (mean, sd), error = moments(second), standard_error(second, chains=True)
-    assert_mean(first, mean, chains=True, expected_error=np.hypot(error, 0.0125 * sd))
-    assert_mean(
-        (first - mean) ** 2,
-        sd**2,
-        chains=True,
-        expected_error=np.hypot(standard_error((second - mean) ** 2, chains=True), 0.025 * sd**2),
-    )
-
-
-@pytest.mark.parametrize("case", SURVIVAL)
+@pytest.mark.parametrize("case", some_long(SURVIVAL, "gehan", "veteran", "channing_from_816"))
 def test_curves_follow_kaplan_meier(case):
     answers, options = arguments("survival", case)
     assert_near(converged(crmpp.fit_hazard(**options)).survival(answers["times"]), answers["km"])
 
 
-@pytest.mark.parametrize("case", COX)
+@pytest.mark.parametrize("case", some_long(COX, "veteran", "lung"))
 def test_coefficients_follow_coxph(case):
     answers, options = arguments("cox", case)
     mean, _ = in_r_order(converged(crmpp.fit_hazard(**options)), answers)
@@ -53,6 +32,7 @@ def test_coefficients_follow_coxph(case):
 
 
 @pytest.mark.parametrize("case", ["mgus2", "flchain"])
+@pytest.mark.long
 def test_incidence_follows_aalen_johansen(case):
     answers, options = competing(case)
     fit = converged(crmpp.fit_hazard(**options))
@@ -77,7 +57,7 @@ def test_intervals_follow_turnbull():
     assert_near(converged(whole).survival(answers["times"]), answers["npmle_surv"])
 
 
-@pytest.mark.parametrize("case", ["cgd", "cgd_placebo", "cgd_interferon", "bladder_exact"])
+@pytest.mark.parametrize("case", some_long(["cgd", "cgd_placebo", "cgd_interferon", "bladder_exact"], "cgd"))
 def test_recurrent_events_follow_the_mean_count(case):
     answers, frame = reference("recurrent", case)
     fit = converged(crmpp.fit_hazard(frame, entry="start", time="stop", event="event", progress=False))
@@ -93,7 +73,7 @@ def test_panel_counts_follow_the_exact_times_they_came_from():
     assert fit.loo().score == "counts"
 
 
-@pytest.mark.parametrize("case", ["kidney", "cgd"])
+@pytest.mark.parametrize("case", some_long(["kidney", "cgd"], "kidney"))
 def test_frailty(case):
     answers, options = arguments("frailty", case)
     interval = crmpp.bands(converged(crmpp.fit_hazard(**options, frailty="id")).frailty_variance, prob=0.8)
@@ -104,6 +84,7 @@ VETERAN = {"data": crmpp.datasets.veteran(), "time": "time", "event": "event", "
 AT = [20.0, 100.0, 250.0, 500.0]
 
 
+@pytest.mark.long
 def test_gibbs_cells_and_atoms_agree():
     def fit(method, **sizes):
         prior = crmpp.MixturePrior(levy.GammaProcess(3.0, 0.3), dist.Uniform(-200.0, 1200.0), **sizes)
@@ -117,6 +98,7 @@ def test_gibbs_cells_and_atoms_agree():
     assert_agree(fit("nuts", num_jumps=24).hazard(AT), exact.hazard(AT))
 
 
+@pytest.mark.long
 def test_default_sampler_agrees_with_gibbs_on_exact_times(monkeypatch):
     """The default shares events out to nodes and alternates its updates. Gibbs does neither."""
     monkeypatch.setattr(bumps, "FEWEST_NODES", 64)
@@ -135,6 +117,7 @@ def test_monotone_kernel_with_few_cells_is_flagged():
     assert (fit.hazard(AT).diff("time") <= 0).all()
 
 
+@pytest.mark.long
 def test_continuous_marks_and_a_prior_on_the_kernel():
     rng = np.random.default_rng(0)
     time = rng.exponential(size=150)

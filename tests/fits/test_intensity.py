@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import jax
 import numpy as np
 import pandas as pd
@@ -9,8 +11,7 @@ from scipy import stats
 import crmpp
 from crmpp import kernels
 from crmpp.fit import lattice
-from tests.fits.cases import moments
-from tests.fits.test_hazard import assert_agree, converged
+from tests.fits.cases import assert_agree, converged, moments
 from tests.support import assert_mean, reference, shared_file
 
 COAL = crmpp.datasets.coal().date
@@ -31,7 +32,7 @@ def assert_total(fit, points, exposure=1.0):
 def test_coal(coal):
     assert_total(converged(coal), 191)
     edges = np.linspace(1851, 1963, 5)
-    parts = [coal.expected_count((low, high)) for low, high in zip(edges, edges[1:], strict=False)]
+    parts = [coal.expected_count((low, high)) for low, high in pairwise(edges)]
     np.testing.assert_allclose(sum(parts), coal.expected_count(), rtol=2e-3)
     for part, count in zip(parts, np.histogram(COAL, edges)[0], strict=True):
         assert abs(part.mean() - count) < 2 * part.std()
@@ -48,6 +49,7 @@ def test_predictions(coal):
     assert_mean(densities, np.exp(coal.log_predictive(new, exposure=0.01)), chains=True)
 
 
+@pytest.mark.long
 def test_default_agrees_with_gibbs_on_exact_places(coal):
     exact = crmpp.fit_intensity(COAL, (1851, 1963), method="gibbs", chains=2, progress=False)
     assert_agree(coal.intensity([1851, 1880, 1920]), exact.intensity([1851, 1880, 1920]))
@@ -89,6 +91,7 @@ def test_polygon_with_a_hole_and_types():
         fit.intensity([0.0, 0.0])
 
 
+@pytest.mark.long
 def test_covariates_as_functions_and_grids_in_three_dimensions():
     rng = np.random.default_rng(0)
     points = rng.random((250, 3))
@@ -108,12 +111,14 @@ def test_covariates_as_functions_and_grids_in_three_dimensions():
     )
 
 
+@pytest.mark.long
 def test_chosen_kernel():
     options = {"kernel": kernels.Gaussian(15.0), "chains": 2, "progress": False}
     cells, exact = (crmpp.fit_intensity(COAL, (1851, 1963), method=method, **options) for method in ("auto", "gibbs"))
     assert_agree(cells.intensity([1860, 1920]), exact.intensity([1860, 1920]))
 
 
+@pytest.mark.long
 def test_nodes_meet_the_accuracy_rule(monkeypatch):
     points = reference("point_patterns", "redwoodfull")[1].values[::3]
     coarse = crmpp.fit_intensity(points, [(0, 1)] * 2, chains=2, progress=False)
@@ -122,18 +127,6 @@ def test_nodes_meet_the_accuracy_rule(monkeypatch):
         coarse.intensity(points[:8]),
         crmpp.fit_intensity(points, [(0, 1)] * 2, chains=2, progress=False).intensity(points[:8]),
     )
-
-
-def test_chorley_with_its_polygon_and_duplicates():
-    answers, frame = reference("point_patterns", "chorley")
-    fit = crmpp.fit_intensity(
-        frame[["x", "y"]], shapely.Polygon(pd.read_csv(shared_file("chorley_window.csv"))), **QUICK
-    )
-    assert_total(fit, 1036)
-    (x, y), counts = (answers[f"{axis}_breaks"] for axis in "xy"), answers["quadrat_counts"]
-    for row, column in [(1, 1), (2, 2), (3, 1)]:
-        mean, sd = moments(fit.expected_count([x[column : column + 2], y[row : row + 2]]))
-        assert abs(mean - counts[row][column]) < 2 * sd
 
 
 def test_no_points():
@@ -154,3 +147,21 @@ def test_bad_input_is_explained():
     ]:
         with pytest.raises(ValueError, match=message), jax.enable_x64(False):
             crmpp.fit_intensity(points, window, **options)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["redwoodfull", "chorley", "bei", "bei with covariates"])
+def test_defaults_converge_on_real_patterns(case):
+    frame, window, covariates = reference("point_patterns", case.split()[0])[1], [(0, 1000), (0, 500)], None
+    if case == "bei with covariates":
+        covariates = pd.read_csv(shared_file("bei_covariates.csv")).set_index(["x", "y"]).to_xarray()
+    elif case != "bei":
+        window = shapely.Polygon(pd.read_csv(shared_file("chorley_window.csv"))) if case == "chorley" else [(0, 1)] * 2
+    fit = converged(crmpp.fit_intensity(frame[["x", "y"]], window, covariates=covariates, progress=False))
+    assert_total(fit, len(frame))
+    if case == "chorley":
+        answers = reference("point_patterns", case)[0]
+        (x, y), counts = (answers[f"{axis}_breaks"] for axis in "xy"), answers["quadrat_counts"]
+        for row, column in [(1, 1), (2, 2), (3, 1)]:
+            mean, sd = moments(fit.expected_count([x[column : column + 2], y[row : row + 2]]))
+            assert abs(mean - counts[row][column]) < 2 * sd

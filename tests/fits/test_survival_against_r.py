@@ -3,7 +3,7 @@ import pytest
 
 import crmpp
 from tests.fits.cases import COX, SURVIVAL, arguments, competing, in_r_order, moments
-from tests.support import assert_mean, reference
+from tests.support import assert_mean, reference, some_long
 
 
 @pytest.mark.parametrize("case", SURVIVAL)
@@ -29,7 +29,7 @@ def test_curves_and_restricted_means(case):
     )
 
 
-@pytest.mark.parametrize("case", COX)
+@pytest.mark.parametrize("case", some_long(COX, "gehan", "lung", "veteran", "flchain", "heart"))
 def test_cox_coefficients(case):
     answers, options = arguments("cox", case)
     mean, sd = in_r_order(crmpp.fit_survival(**options), answers)
@@ -66,7 +66,7 @@ def test_cause_specific_effects():
     )
 
 
-@pytest.mark.parametrize("case", ["kidney", "cgd"])
+@pytest.mark.parametrize("case", some_long(["kidney", "cgd"], "kidney"))
 def test_frailty(case):
     answers, options = arguments("frailty", case)
     fit = crmpp.fit_survival(**options, frailty="id")
@@ -87,7 +87,7 @@ def test_nuts_agrees_with_the_default_sampler():
     np.testing.assert_allclose(first["sd"], second["sd"], rtol=0.08)
 
 
-@pytest.mark.parametrize("size", [2, 20])
+@pytest.mark.parametrize("size", some_long([2, 20], 2))
 def test_many_small_strata_do_not_bias_the_effects(size):
     rng = np.random.default_rng(0)
     x, stratum = rng.normal(size=(4000 // size, size)), np.arange(4000) // size

@@ -16,7 +16,7 @@ from crmpp.distributions import FergusonKlass, FixedJump, NeutralToTheRight
 from crmpp.infer import LaplaceMetropolis
 from crmpp.observations import deaths
 from tests.fits.cases import moments
-from tests.support import assert_mean, reference, run_mcmc, standard_error
+from tests.support import assert_mean, reference, run_mcmc, some_long, standard_error
 
 GEHAN = crmpp.datasets.gehan().query("treat == '6-MP'")
 TIMES = np.array([0.7, 6.0, 10.5, 23.0, 35.0, 60.0])
@@ -114,7 +114,7 @@ def simulate_from_the_prior(rng, discount, c, rows):
     return frame, [1 - mass[places <= 1].sum(), mass[(places <= 2) & (marks == 1)].sum()]
 
 
-@pytest.mark.parametrize(("discount", "c"), [(0.0, 3.0), (0.3, 2.0)])
+@pytest.mark.parametrize(("discount", "c"), some_long([(0.0, 3.0), (0.3, 2.0)], (0.3, 2.0)))
 def test_posterior_ranks_of_the_truth_are_uniform(discount, c):
     """Each replicate is a stratum, so that one fit serves them all."""
     rng = np.random.default_rng(1)
@@ -187,6 +187,7 @@ def written_out():
     numpyro.deterministic("survival", jnp.exp(-free[:3].sum() - z[:2].sum()))
 
 
+@pytest.mark.long
 def test_written_out_model_agrees_with_the_integrated_one():
     samples, _ = run_mcmc(NUTS(written_out), samples=3000)
     mcmc = MCMC(

@@ -15,7 +15,7 @@ import crmpp
 from crmpp import kernels, levy
 from crmpp.distributions import MixtureHazard, PanelCounts, PoissonProcess
 from crmpp.infer import MixtureGibbs
-from tests.support import assert_mean, run_mcmc, standard_error
+from tests.support import assert_mean, run_mcmc, some_long, standard_error
 
 TIME = np.array([0.11, 0.23, 0.3, 0.42, 0.55, 0.62, 0.8, 0.95])
 EVENT = np.array([1, 1, 1, 0, 1, 1, 0, 1])
@@ -113,7 +113,10 @@ CASES = [(k, p) for k in KERNELS for p in ("gamma", "generalized gamma")] + [
 ]
 
 
-@pytest.mark.parametrize(("kernel_name", "levy_name"), CASES)
+@pytest.mark.parametrize(
+    ("kernel_name", "levy_name"),
+    some_long(CASES, ("Gaussian", "gamma"), ("Dykstra-Laud", "gamma"), ("Ornstein-Uhlenbeck", "generalized gamma")),
+)
 def test_gibbs_and_nuts_match_enumeration(kernel_name, levy_name):
     (kernel, value, integral), (process, intensity) = KERNELS[kernel_name], LEVIES[levy_name]
     expected = exact_moments(intensity, value, [value(t) for t in TIME[EVENT == 1]], sum(map(integral, TIME)))
@@ -151,6 +154,7 @@ def test_coefficient_and_mass_are_updated_by_nuts(base):
     assert_mean(samples["mass"], weights.sum(0) @ masses / weights.sum(), chains=True)
 
 
+@pytest.mark.long
 def test_intervals_panel_counts_points_and_strata():
     (kernel, value, integral), (process, intensity) = KERNELS["Gaussian"], LEVIES["gamma"]
     points = crmpp.pad_pattern([0.7, 0.75], 4)

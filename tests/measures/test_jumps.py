@@ -14,7 +14,7 @@ import crmpp
 from crmpp import levy
 from crmpp.distributions import FergusonKlass, FixedJump, Increments
 from tests.levy.families import FAMILIES, increment, integral
-from tests.support import assert_mean, run_mcmc, standard_error
+from tests.support import assert_mean, run_mcmc, some_long, standard_error
 
 KEY = jax.random.key(0)
 
@@ -138,7 +138,9 @@ def test_hmc_gibbs_reproduces_the_prior():
 
 
 @pytest.mark.parametrize("size", [{"num_cells": 2}, {"num_jumps": 6}], ids=str)
-@pytest.mark.parametrize("family", [levy.GeneralizedGammaProcess, levy.StableBetaProcess])
+@pytest.mark.parametrize(
+    "family", some_long([levy.GeneralizedGammaProcess, levy.StableBetaProcess], levy.GeneralizedGammaProcess)
+)
 def test_every_parameter_can_have_a_prior(family, size):
     def model():
         mass = numpyro.sample("mass", dist.Gamma(4.0, 2.0))

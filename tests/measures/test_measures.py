@@ -10,7 +10,7 @@ from scipy import integrate
 import crmpp
 from crmpp import levy
 from tests.levy.families import FAMILIES, integral, size
-from tests.support import assert_mean
+from tests.support import assert_mean, some_long
 
 SIZES = [{"num_cells": 24}, {"num_jumps": 40}]
 
@@ -20,7 +20,7 @@ def draws_of(function, count=4000):
     return np.asarray(jax.jit(jax.vmap(lambda key: numpyro.handlers.seed(function, key)()))(keys))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", some_long(FAMILIES, "gamma", "stable", "beta", "custom"))
 def test_laplace_functional_of_equation_1(name):
     make, density = FAMILIES[name]
     process = make()

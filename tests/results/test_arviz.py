@@ -55,7 +55,9 @@ def test_comparisons(cox, smooth):
 
 
 def test_loo_matches_exact_refits():
-    """Under a Dirichlet prior and no censoring, a left-out row's bin has probability (α + others in it) / (k + n - 1)."""
+    """Under a Dirichlet prior and no censoring, a left-out row's bin has probability (α + others in it) / (k +
+    n - 1).
+    """
     times, edges = np.arange(1.0, 61), np.array([0, 10.5, 30.5, 60])
     fit = crmpp.fit_survival(
         time=times,

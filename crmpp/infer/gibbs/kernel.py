@@ -52,7 +52,7 @@ class MixtureGibbs(ModelKernel):
                 )
                 for part, shape in zip(MEASURE_PARTS, shapes, strict=True)
             ]
-            return Measure(*parts, event_dim=site.event_dim)
+            return Measure(parts[0], parts[1], parts[2], site.event_dim)
 
         with intercept_measures(recorded):
             return self._model(*args, **kwargs)

@@ -59,7 +59,12 @@ def _depends(function: Callable[[Any], Array], argument: Any) -> bool:
     """Whether JAX can see any path from `argument` to the function's value."""
     seen = []
     probe = jax.custom_jvp(lambda x: x)
-    probe.defjvp(lambda primals, tangents: (seen.append(True), (primals[0], tangents[0]))[1])
+
+    @probe.defjvp
+    def note(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        seen.append(True)
+        return primals[0], tangents[0]
+
     jax.eval_shape(lambda: jax.jvp(lambda a: probe(function(a)), (argument,), (argument,)))
     return bool(seen)
 

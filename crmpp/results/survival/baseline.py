@@ -38,7 +38,10 @@ def running_total(values: Host) -> Host:
 
 
 class Polyline(NamedTuple):
-    """Z as straight segments, of which the vertical ones are jumps. Shapes are (draw, point) and (draw, point, class)."""
+    """Z as straight segments, of which the vertical ones are jumps.
+
+    Shapes are (draw, point) and (draw, point, class).
+    """
 
     times: Host
     values: Host
@@ -52,7 +55,10 @@ class Baseline(ABC):
 
     @abstractmethod
     def cumulative(self, times: Host, stratum: int, classes: Classes | None = None) -> Host:
-        """Z at `times`, shaped (draw, time, class). Without `classes`, there is a class for each cause's own measure."""
+        """Z at `times`, shaped (draw, time, class).
+
+        Without `classes`, there is a class for each cause's own measure.
+        """
 
     @abstractmethod
     def nodes(self, stratum: int) -> Host:

@@ -32,7 +32,9 @@ def require_exact_times(subjects: Subjects, what: str) -> None:
 
 
 def sample_censoring(rng: np.random.Generator, subjects: Subjects, rows: Host, draws: int) -> Host:
-    """Censoring times: as seen for censored rows, and from the reverse Kaplan-Meier curve, given survival, for others."""
+    """Censoring times: as seen for censored rows, and from the reverse Kaplan-Meier curve, given survival, for
+    others.
+    """
     grid = np.unique(subjects.time)
     remaining = kaplan_meier(subjects.time, ~subjects.event, subjects.entry, subjects.weights, grid)
     reached = np.append(1.0, remaining)[np.searchsorted(grid, subjects.time[rows])]

@@ -32,7 +32,8 @@ class SurvivalFit(Fit):
 
     - `new=frame`: a curve for each row, along the dimension `row`;
     - `over=frame`: the average over those rows;
-    - `by="treat"` or `by={"age": [50, 70]}`: the average over the subjects, or `over`, with that column set to each value;
+    - `by="treat"` or `by={"age": [50, 70]}`: the average over the subjects, or `over`, with that column set to each
+      value;
     - `log_risk=scores`, with `stratum=` if there are strata: a curve for each score, for fits from your own program.
     """
 
@@ -164,7 +165,10 @@ class SurvivalFit(Fit):
         return areas if np.ndim(horizon) else areas.squeeze("time", drop=True)
 
     def quantile(self, p: Any, **who: Any) -> xr.DataArray:
-        """The first time at which survival falls to 1 - p. It is inf (or NaT) where that is not reached in follow-up."""
+        """The first time at which survival falls to 1 - p.
+
+        It is inf (or NaT) where that is not reached in follow-up.
+        """
         levels = np.atleast_1d(np.asarray(p, float))
         if not ((levels > 0) & (levels < 1)).all():
             raise ValueError(f"p must lie between 0 and 1, but got {p}.")
@@ -214,7 +218,10 @@ class SurvivalFit(Fit):
         return xr.Dataset(parts, {"time": self._as_times(at)})
 
     def check_proportional_hazards(self) -> pd.DataFrame:
-        """For each term, a score test of a trend in its effect over time. A small `p` speaks against proportionality."""
+        """For each term, a score test of a trend in its effect over time.
+
+        A small `p` speaks against proportionality.
+        """
         subjects, design = self.sample.subjects, self.sample.design
         empirical.require_exact_times(subjects, "The check of proportional hazards")
         if design is None:
@@ -308,7 +315,8 @@ class SurvivalFit(Fit):
         limit = self._as_times(ends.min(keepdims=True))[0]
         shown = f"{limit:g}" if subjects.time_kind == "number" else str(pd.Timedelta(limit))
         where = " in one stratum" if len(ends) > 1 else ""
-        return f"{len(subjects):,} rows, {subjects.num_events.sum():,.0f} events{dropped}; past time {shown}{where} only the prior speaks"
+        size = f"{len(subjects):,} rows, {subjects.num_events.sum():,.0f} events"
+        return f"{size}{dropped}; past time {shown}{where} only the prior speaks"
 
     def _observed(self) -> xr.Dataset:
         subjects = self.sample.subjects
