@@ -55,7 +55,7 @@ def with_crmpp(points, window, half, **options):
 def main():
     cases = halves(splits=5, seed=2027)
     table = with_spatstat(cases).assign(
-        crmpp=[with_crmpp(*case[1:]) for case in cases], set=[case[0] for case in cases]
+        crmpp=[with_crmpp(*case[1:], chains=2, draws=300) for case in cases], set=[case[0] for case in cases]
     )
     table = table.groupby("set", sort=False).mean()
     table["crmpp less the best"] = table["crmpp"] - table[["ppl", "diggle", "adaptive"]].max(axis=1)

@@ -60,7 +60,7 @@ def score(cases, estimates):
 
 def main():
     cases = simulate(replicates=30, seed=2027)
-    ours, theirs = score(cases, with_crmpp(cases)), score(cases, with_mgcv(cases))
+    ours, theirs = score(cases, with_crmpp(cases, chains=2, draws=400)), score(cases, with_mgcv(cases))
     ratio = ours["error"] / theirs["error"]
     show(
         "Smooth hazards",

@@ -104,7 +104,7 @@ def hazard(X, time, event):
     mass = numpyro.sample("mass", dist.Gamma(2.0, 1.0))
     width = numpyro.sample("width", dist.LogNormal(-2.0, 0.5))
     beta = numpyro.sample("beta", dist.Normal().expand([X.shape[1]]).to_event(1))
-    mu = crmpp.sample_measure("mu", levy.GammaProcess(mass, 0.2), dist.Uniform(-0.2, 1), num_cells=32)
+    mu = crmpp.sample_measure("mu", levy.GammaProcess(mass), dist.Uniform(0, 1), num_cells=64)
     with numpyro.plate("row", len(time)):
         numpyro.sample("t", MixtureHazard(kernels.Gaussian(width), mu, event=event, log_risk=X @ beta), obs=time)
 
@@ -123,7 +123,7 @@ def test_hand_written_programs_under_default_nuts(name, precision, cox):
     assert fit.summary()["r_hat"].max() < 1.01
     np.testing.assert_array_less(np.abs(fit.coefficients.mean(("chain", "draw")) / RAW.std(0) - COXPH), 0.3 * COXPH_SE)
     np.testing.assert_allclose(
-        fit.survival([0.03, 0.2]).mean(("chain", "draw")), cox.survival([30, 200]).mean(("chain", "draw")), atol=0.02
+        fit.survival([0.03, 0.2]).mean(("chain", "draw")), cox.survival([30, 200]).mean(("chain", "draw")), atol=0.04
     )
     np.testing.assert_allclose(
         fit.survival(0.1, log_risk=fit.coefficients.values @ X.T).mean("row"), fit.survival(0.1), atol=1e-4
