@@ -114,13 +114,19 @@ def prior_scales(lattice: Lattice, volume: float, counts: Host) -> Scales:
 
 
 def share_to_nodes(points: Host, nodes: list[Host]) -> Host:
-    """Counts by node, flattened, with each point shared among the corners of its cell."""
+    """Counts by node, flattened, with each point shared among the three nearest nodes along each axis.
+
+    The shares interpolate the log intensity by a parabola, which is exact under one bump, so some are negative. Linear
+    shares would penalise narrow bumps at every point.
+    """
     shape = tuple(map(len, nodes))
-    position = np.column_stack(
+    position = np.array(
         [np.interp(column, axis, np.arange(len(axis))) for column, axis in zip(points.T, nodes, strict=True)]
     )
-    corner, counts = np.minimum(position.astype(int), np.array(shape) - 2), np.zeros(math.prod(shape))
-    for offset in itertools.product((0, 1), repeat=len(shape)):
-        shares = reduce(np.multiply, (1 - np.abs(position - corner - offset)).T)
-        counts += np.bincount(np.ravel_multi_index((corner + offset).T, shape), shares, len(counts))
+    middle = np.clip(np.rint(position).astype(int), 1, np.array(shape)[:, None] - 2)
+    past, counts = position - middle, np.zeros(math.prod(shape))
+    parabola = {-1: past * (past - 1) / 2, 0: 1 - past**2, 1: past * (past + 1) / 2}
+    for steps in itertools.product(parabola, repeat=len(shape)):
+        shares = reduce(np.multiply, (parabola[step][axis] for axis, step in enumerate(steps)))
+        counts += np.bincount(np.ravel_multi_index(middle + np.array(steps)[:, None], shape), shares, len(counts))
     return counts

@@ -37,7 +37,7 @@ class IntensityLaw(dist.Distribution):
 
     def log_likelihood(self, value: Array) -> Array:
         counts, exposures = self.counts(value), self.exposures(value, self.pieces)
-        events = counts * jnp.log(jnp.where(counts > 0, self.rates(value, self.pieces), 1.0))
+        events = counts * jnp.log(jnp.where(counts != 0, self.rates(value, self.pieces), 1.0))
         return events.sum(range(exposures.ndim, events.ndim)) - exposures
 
 

@@ -107,7 +107,8 @@ def plot_prior_posterior(prior: xr.DataArray, posterior: xr.DataArray, ax: Any =
     values = [positions(draws.values).ravel() for draws in (prior, posterior)]
     finite = [each[np.isfinite(each)] for each in values]
     handles = [
-        ax.hist(each, 50, range=tuple(np.quantile(each, [0.005, 0.995])), density=True, alpha=0.5)[2][0] for each in finite
+        ax.hist(each, 50, range=tuple(np.quantile(each, [0.005, 0.995])), density=True, alpha=0.5)[2][0]
+        for each in finite
     ]
     legend(ax, handles, names)
     ax.set(xlabel=literal(posterior.name or ""), ylabel="density")

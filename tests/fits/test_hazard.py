@@ -132,7 +132,7 @@ def test_continuous_marks_and_a_prior_on_the_kernel():
     def kernel():
         return kernels.Product(kernels.Gaussian(0.5), kernels.Gaussian(numpyro.sample("width", dist.Uniform(0.6, 0.8))))
 
-    prior = crmpp.MixturePrior(num_cells=(12, 24))
+    prior = crmpp.MixturePrior(num_cells=(14, 28))
     fit = crmpp.fit_hazard(
         frame, time="time", event="event", mark="size", kernel=kernel, prior=prior, chains=2, draws=200, progress=False
     )

@@ -129,6 +129,13 @@ def test_nodes_meet_the_accuracy_rule(monkeypatch):
     )
 
 
+def test_shares_keep_the_log_of_a_bump():
+    points, nodes = np.random.default_rng(0).random((50, 2)), [np.linspace(0, 1, 9), np.linspace(0, 1, 6)]
+    grid = np.stack(np.meshgrid(*nodes, indexing="ij"), -1).reshape(-1, 2)
+    log_bump = stats.multivariate_normal([0.3, 0.6], 0.01).logpdf
+    assert lattice.share_to_nodes(points, nodes) @ log_bump(grid) == pytest.approx(log_bump(points).sum())
+
+
 def test_no_points():
     assert_total(crmpp.fit_intensity([], (0, 1), exposure=3.0, **QUICK), 0, exposure=3)
 

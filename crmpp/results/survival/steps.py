@@ -57,7 +57,7 @@ class StepMeasure:
     def cumulative(self, times: Host, classes: Classes | None, inclusive: bool = True) -> Host:
         fixed, atoms, shares = self._totals(classes)
         events = count_below(self.event_time[None], times, inclusive)
-        block, reached = np.append(0, self.event_block)[events], np.append(0.0, self.reached)[events][..., None]
+        block, reached = np.pad(self.event_block, (1, 0))[events], np.append(0.0, self.reached)[events][..., None]
         total = pick(fixed, np.minimum(block + 1, fixed.shape[1] - 1)) * reached
         if (reached < 1).any():
             total += pick(fixed, block) * (1 - reached)
