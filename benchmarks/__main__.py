@@ -10,7 +10,9 @@ NAMES = ("jumps", "cox", "hazard", "smoothness", "patterns", "breadth", "calibra
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("name", nargs="?", choices=NAMES)
-parser.add_argument("cases", nargs="*", help="for breadth, how the wanted cases start; for calibration, the families")
+parser.add_argument(
+    "cases", nargs="*", help="breadth: how the wanted cases start; calibration: the families; hazard: small"
+)
 arguments = parser.parse_args()
 module = importlib.import_module(f"benchmarks.{'cox' if arguments.name in (None, 'hazard') else arguments.name}")
 if arguments.name is None:

@@ -57,5 +57,5 @@ def main(large=True):
     compare("fit_survival", engines, ("speed ratio (≥ 3)", "cold ratio (≤ 0.5)"), large)
 
 
-def hazard():
-    compare("fit_hazard", ["centred", "noncentred"], ("speed ratio (≥ 2)", "cold ratio (≤ 1)"), True)
+def hazard(*sizes):
+    compare("fit_hazard", ["centred", "noncentred"], ("speed ratio (≥ 2)", "cold ratio (≤ 1)"), "small" not in sizes)

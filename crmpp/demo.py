@@ -32,6 +32,7 @@ def main() -> None:
     steps.plot(ax=panels[0]).set_title("Neutral to the right", loc="left")
     smooth.plot(ax=panels[1]).set_title("Kernel mixture", loc="left")
     smooth.plot("hazard", ax=panels[2]).set_title("Its hazard of relapse", loc="left")
+    panels[2].set(xlim=(0, 23), ylim=(0, 0.7))  # no control is at risk after week 23
     for ax, label in zip(panels, ["share in remission"] * 2 + ["relapses per week"], strict=True):
         ax.set(xlabel="weeks", ylabel=label)
         ax.spines[["top", "right"]].set_visible(False)

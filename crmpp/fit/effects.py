@@ -9,13 +9,11 @@ from jax import Array
 from crmpp.infer.chains import NoUTurn, Run, Settings, run_chains
 from crmpp.infer.independent import BatchedMetropolis
 from crmpp.infer.laplace import MOST_DIMENSIONS, Laplace
-from crmpp.infer.target import Target
+from crmpp.infer.target import Model, Target
 from crmpp.infer.workers import as_key, key_data
-from crmpp.levy import GammaProcess
 from crmpp.models.neutral import NeutralInputs, neutral_model
 from crmpp.models.priors import is_program
 from crmpp.numerics.arrays import Host, replaced
-from crmpp.observations.survival import SurvivalData
 
 _SERIES_MARGIN = 6
 _QUADRATURE_COST = 30
@@ -33,25 +31,6 @@ def has_small_strata(inputs: NeutralInputs) -> bool:
     causes = inputs.regression.causes
     strata, events = inputs.data.num_strata / causes, inputs.data.deaths.times.count.sum() / causes
     return bool(strata >= 5 and strata > 0.25 * np.sqrt(events))
-
-
-def partial_likelihood_limit(inputs: NeutralInputs) -> NeutralInputs:
-    """Inputs whose marginal likelihood is Cox's partial likelihood, at every untied death.
-
-    Under a diffuse gamma process, a death of risk w among R contributes log(R / (R - w)). That is w / R if the one who
-    dies is a sliver of the subject, the rest of whom stays at risk.
-    """
-    data = inputs.data
-    _, which = np.unique(np.column_stack([data.strata, data.time]), axis=0, return_inverse=True)
-    lone = data.event & (np.bincount(which, data.weights * data.event)[which] == 1)
-    doubled = SurvivalData(
-        np.tile(data.time, 2),
-        np.concatenate([data.event & ~lone, lone]),
-        entry=np.tile(np.minimum(data.entry, data.time), 2) if data.has_entry else None,
-        strata=np.tile(data.strata, 2),
-        weights=np.concatenate([data.weights, lone]),
-    )
-    return inputs._replace(data=doubled, prior=replaced(inputs.prior, levy=GammaProcess(1e-6, 0.01)))
 
 
 def _median_start(inputs: NeutralInputs, key: Array) -> Array:
@@ -88,7 +67,12 @@ def _series_only(inputs: NeutralInputs) -> NeutralInputs | None:
 
 
 def sample_effects(
-    inputs: NeutralInputs, start: Host, method: str, settings: Settings, offer: Callable[[NeutralInputs], None]
+    model: Model,
+    inputs: NeutralInputs,
+    start: Host,
+    method: str,
+    settings: Settings,
+    offer: Callable[[NeutralInputs], None],
 ) -> Run:
     """By Metropolis if the Laplace fit allows, and otherwise by NUTS.
 
@@ -98,7 +82,7 @@ def sample_effects(
 
     def by_metropolis(inputs: NeutralInputs, strict: bool) -> tuple[Laplace, Run | None]:
         offer(shared := settings.workers.share(inputs))
-        metropolis = BatchedMetropolis(neutral_model, shared, settings, work)
+        metropolis = BatchedMetropolis(model, shared, settings, work)
         frame = metropolis.approximate(start)
         return frame, metropolis.run(frame, strict) if method == "auto" else None
 
@@ -111,6 +95,6 @@ def sample_effects(
             frame, run = by_metropolis(inputs, strict=False)
         if run is not None:
             return run
-    sampler = NoUTurn(neutral_model, 400 if frame is None else 200, 0.8, is_program(inputs.prior) and not has_frailty)
+    sampler = NoUTurn(model, 400 if frame is None else 200, 0.8, is_program(inputs.prior) and not has_frailty)
     run = run_chains(sampler, (inputs, frame), settings, parameters)
     return run._replace(notes=run.notes | {"method": "nuts"})

@@ -15,7 +15,6 @@ from crmpp.fit.common import Layout, check_method, flat, read_settings
 from crmpp.fit.effects import (
     has_small_strata,
     parameters,
-    partial_likelihood_limit,
     sample_effects,
     starting_point,
     work_per_draw,
@@ -28,7 +27,7 @@ from crmpp.levy import BetaProcess, BetaStacyProcess
 from crmpp.levy.local import as_pytree
 from crmpp.likelihoods.neutral.continuous import HORIZON
 from crmpp.likelihoods.neutral.law import HazardPath
-from crmpp.models.neutral import NeutralInputs, neutral_model
+from crmpp.models.neutral import NeutralInputs, neutral_model, partial_model
 from crmpp.models.priors import SurvivalPrior, is_program, settle
 from crmpp.numerics.arrays import Host, replaced
 from crmpp.observations.checks import require_memory
@@ -119,8 +118,8 @@ class _Problem:
         if self.draw_path.prior_only:
             return sample_prior(neutral_model, self.inputs, self.settings)
         if not has_small_strata(self.inputs):
-            return sample_effects(self.inputs, start, method, self.settings, self._offer)
-        run = sample_effects(partial_likelihood_limit(self.inputs), start, method, self.settings, lambda shared: None)
+            return sample_effects(neutral_model, self.inputs, start, method, self.settings, self._offer)
+        run = sample_effects(partial_model, self.inputs, start, method, self.settings, self._offer)
         return run._replace(notes=run.notes | {"effects_from": "partial likelihood"})
 
     def baseline(self, sites: dict[str, Host]) -> StepBaseline:

@@ -132,7 +132,8 @@ class SurvivalData:
         )
         if survivors is not None:
             extra = survivors[0], False, origins[survivors[2]], survivors[2], survivors[1]
-            time, event, entry, strata, weights = map(np.append, (time, event, entry, strata, weights), extra)
+            columns = zip((time, event, entry, strata, weights), extra, strict=True)
+            time, event, entry, strata, weights = (np.append(column, [value]) for column, value in columns)
             mark = None if mark is None else np.concatenate([mark, mark[:1]])
         if not self.has_entry:
             return SurvivalData(time, event, mark=mark, strata=strata, weights=weights)
