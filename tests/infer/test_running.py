@@ -95,7 +95,7 @@ def test_similar_fits_share_compiled_code_that_lowers_for_cuda(function, monkeyp
         assert "callback" not in lowered.as_text()
 
 
-def test_ctrl_c_stops_a_long_fit(monkeypatch):
+def test_ctrl_c_stops_a_long_fit(monkeypatch, request):
     run, seen = chains._Chains.run, []
 
     def interrupted(self, iterations, keep_every, description):
@@ -106,6 +106,8 @@ def test_ctrl_c_stops_a_long_fit(monkeypatch):
 
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("signals reach only the main thread")
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     monkeypatch.setattr(chains._Chains, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         crmpp.fit_hazard(**VETERAN, covariates="karno", draws=200_000)
