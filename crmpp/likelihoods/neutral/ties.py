@@ -6,7 +6,7 @@ error. Quadrature takes over for the chunks of times where that error is too lar
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.scipy.special import gammaln
 
 from crmpp.levy.base import NearGamma
 from crmpp.likelihoods.neutral.prior import HazardPrior
-from crmpp.numerics.arrays import real
+from crmpp.numerics.arrays import real, replaced
 from crmpp.numerics.gamma import log_gamma
 from crmpp.numerics.loops import anywhere, open_uniform
 from crmpp.numerics.panels import Panels, knots_around_peak
@@ -24,6 +24,7 @@ from crmpp.observations.deaths import TiedDeaths
 
 _LOG_SINHC = (1 / 24, -1 / 2880, 1 / 181440)  # coefficients of z², z⁴ and z⁶ in log [sinh(z/2) / (z/2)]
 _LAST_TERM = 2e-6  # the first term left out is then below 1e-7
+_NARROW = 64
 
 
 class _Series(NamedTuple):
@@ -84,9 +85,20 @@ def _mend(series: Array, accurate: Array, exact: Callable[..., Array], ties: Tie
         return jnp.where(accurate, series, jnp.nan)
     needed = ~accurate.all(1)
 
-    def one(arguments: tuple[Array, ...]) -> Array:
+    def trimmed(chunk: TiedDeaths, survivors: Array, log_risk: Array, *rest: Array) -> Array:
+        """Chunks are as wide as the largest tie, but those that need quadrature are mostly padding."""
+        if len(log_risk) <= 4 * _NARROW:
+            return exact(chunk, survivors, log_risk, *rest)
+        front = replaced(chunk, row=chunk.row[:_NARROW], weight=chunk.weight[:_NARROW], slot=chunk.slot[:_NARROW])
+        return lax.cond(
+            anywhere(chunk.weight[_NARROW] > 0),
+            lambda: exact(chunk, survivors, log_risk, *rest),
+            lambda: exact(front, survivors, log_risk[:_NARROW], *rest),
+        )
+
+    def one(arguments: tuple[Any, ...]) -> Array:
         values, flag, *rest = arguments
-        return lax.cond(anywhere(flag), lambda: jax.checkpoint(exact)(*rest), lambda: values)
+        return lax.cond(anywhere(flag), lambda: jax.checkpoint(trimmed)(*rest), lambda: values)
 
     return lax.cond(anywhere(needed), lambda: lax.map(one, (series, needed, ties, *inputs)), lambda: series)
 
