@@ -237,3 +237,16 @@ def test_any_base_keeps_its_far_tail(law, exact):
     levels = cumulative_hazard(law, times)
     np.testing.assert_allclose(levels, [float(-mp.log(exact(mp.mpf(t)))) for t in times], rtol=1e-7)
     np.testing.assert_allclose(inverse_cumulative_hazard(law, levels), times, rtol=1e-6)
+
+
+def test_small_ties_beside_a_large_one_add_up_over_strata():
+    def log_likelihood(time, log_risk, strata=None):
+        data = SurvivalData(time, time < 2, strata=strata, weights=np.where(time < 2, 1, 10_000))
+        law = NeutralToTheRight(levy.BetaProcess(1.0, 1.0), dist.Exponential(1.0), data, log_risk)
+        return float(law.log_prob(data.values))
+
+    large, small = (np.append(np.ones(300), 2.0), np.linspace(-1, 1, 301)), (np.ones(3), np.array([-1.0, 0.0, 0.5]))
+    joined = (np.concatenate(column) for column in zip(large, *[small] * 4, strict=True))
+    with jax.enable_x64(True):
+        whole = log_likelihood(*joined, strata=np.repeat(np.arange(5), [301, 3, 3, 3, 3]))
+        assert whole == pytest.approx(log_likelihood(*large) + 4 * log_likelihood(*small), abs=1e-6)
