@@ -3,6 +3,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from scipy import integrate, stats
 
 import crmpp
 from crmpp import kernels, levy
@@ -136,9 +137,9 @@ def test_continuous_marks_and_a_prior_on_the_kernel():
     fit = crmpp.fit_hazard(
         frame, time="time", event="event", mark="size", kernel=kernel, prior=prior, chains=2, draws=200, progress=False
     )
-    seen = frame.query("event and time <= 1")
-    assert_near(fit.probability(0, 1, lambda size: size > 1), (seen["size"] > 1).sum() / 150)
-    assert_near(fit.mark_mean(1.0), seen["size"].mean())
+    early_and_large = integrate.quad(lambda t: np.exp(-t) * stats.norm.sf(1, 2 * t, 0.7), 0, 1)[0]
+    assert_near(fit.probability(0, 1, lambda size: size > 1), early_and_large)
+    assert_near(fit.mark_mean(1.0), 2 * stats.expon.expect(ub=1, conditional=True))
     future = fit.predict({"unused": np.zeros(20)})
     assert_mean(
         ((future["time"] <= 1) & (future["mark"] > 1)).mean("row") - fit.probability(0, 1, lambda size: size > 1),
