@@ -24,6 +24,7 @@ _INTERNAL = {
     "frailty_base",
     "level_base",
     "trend_base",
+    "trend_shape",
     "_mixture",
     "_integral",
     "_log_exposure",

@@ -7,19 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from crmpp.fit import bumps
-from crmpp.fit.alternating import Alternating
 from crmpp.fit.chosen import fit_chosen, sample_by
 from crmpp.fit.common import Layout, check_method, flat, read_settings
+from crmpp.fit.smooth import bumps
+from crmpp.fit.smooth.samplers import Alternating, GuidedSampler, OnNodes, OnRows, run_guided
 from crmpp.frames.design import Design, take
 from crmpp.frames.subjects import Subjects, read_subjects
-from crmpp.infer.chains import Hamiltonian, Run, Sampler, Settings, run_chains
-from crmpp.infer.hamiltonian import Tuning
+from crmpp.infer.chains import Run, Settings
 from crmpp.kernels import Kernel
 from crmpp.kernels.tabulated import Separable
 from crmpp.levy.local import as_pytree
 from crmpp.measures.measure import Measure
-from crmpp.models.mixture import Binned, Chosen, HazardInputs, HazardRows, Smooth, binned_model, hazard_model
+from crmpp.models.mixture import Binned, Chosen, HazardInputs, HazardRows, Smooth, hazard_model
 from crmpp.models.priors import MixturePrior, is_program, needs_kernel, settle
 from crmpp.numerics.arrays import Host, replaced
 from crmpp.observations.checks import require_memory
@@ -28,10 +27,6 @@ from crmpp.results.survival.fit import SurvivalFit
 from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.smooth import MixtureBaseline
 
-_TUNING = Tuning(num_warmup=200, path_length=2.0, max_steps=64, target_accept_prob=0.85, dense=True)
-# Many events bend the posterior into thin curved sheets, which take longer paths to cross.
-_TUNING_FOR_MANY = Tuning(num_warmup=400, path_length=6.0, max_steps=128, target_accept_prob=0.88, dense=True)
-_MANY_EVENTS = 1000
 EVENTS_TO_ALTERNATE = 30  # for each term; with fewer, a coefficient's conditional law is too far from normal
 
 
@@ -55,7 +50,10 @@ class _Problem:
             for name in ("upper", "count", "mark")
             if (values := getattr(subjects, name)) is not None
         }
-        time, entry = layout.column(subjects.time, subjects.start[0]), layout.column(subjects.start, subjects.start[0])
+        time, entry = (
+            layout.column(subjects.time, subjects.start[0]),
+            np.zeros(()) if subjects.entry is None else layout.column(subjects.start, subjects.start[0]),
+        )
         if "upper" in optional:
             optional["upper"] = layout.column(subjects.upper, np.inf)
         self.rows = HazardRows(
@@ -82,15 +80,18 @@ class _Problem:
             *self.layout.label(run, self.settings, effects), Sample(subjects, effects, self.design), baseline
         ), mixtures
 
+    def totals(self) -> tuple[Host, Host]:
+        """Each group's events and time at risk, with floors that keep their ratio positive and finite."""
+        subjects, group = self.subjects, self.layout.group
+        events = np.bincount(group, self.layout.by_cause(subjects.num_events))
+        ends = subjects.time if subjects.upper is None else subjects.event_times
+        at_risk = np.bincount(group, self.layout.column(subjects.weights * (ends - subjects.start)))
+        at_risk = np.where(at_risk > 0, at_risk, np.ptp(subjects.box[0]))
+        return np.maximum(events, 0.5).reshape(self.groups), at_risk.reshape(self.groups)
+
     def fit_chosen(self, kernel: Any, method: str) -> SurvivalFit:
-        subjects, rows, box = self.subjects, self.rows, self.subjects.box
-        totals = (
-            np.bincount(self.layout.group, values)
-            for values in (self.layout.by_cause(subjects.num_events), rows.weights * (rows.time - rows.entry))
-        )
-        volume = (
-            np.ptp(box[0]) * np.maximum(next(totals), 0.5) / np.maximum(next(totals), np.ptp(box[0]) / 100)
-        ).reshape(self.groups)
+        rows, box = self.rows, self.subjects.box
+        volume = np.ptp(box[0]) * np.divide(*self.totals())
         inputs = HazardInputs(rows, self.layout.regression(), self.prior, Chosen(kernel, box, volume, 8, self.groups))
         return fit_chosen(
             hazard_model,
@@ -105,7 +106,7 @@ class _Problem:
         subjects, layout = self.subjects, self.layout
         warp = bumps.choose_warp(subjects)
         cells, times = (
-            bumps.place_bumps(warp),
+            bumps.place_bumps(warp, bumps.choose_width(warp, subjects)),
             {
                 name: t - warp.offset
                 for name in ("time", "entry", "upper")
@@ -121,21 +122,8 @@ class _Problem:
         positions = {
             name: np.where(np.isfinite(t), np.interp(t, nodes, np.arange(len(nodes))), t) for name, t in times.items()
         }
-        tables, shape, group = bumps.tabulate(cells, nodes), (layout.num_groups, len(nodes)), layout.group
-        middle = (
-            positions["time"]
-            if "upper" not in times and subjects.count is None
-            else np.interp(layout.column(subjects.event_times) - warp.offset, nodes, np.arange(len(nodes)))
-        )
-        counts = _on_nodes(middle, layout.by_cause(subjects.num_events), group, shape)
-        ends = _on_nodes(
-            middle if "upper" in times else positions["time"], self.rows.weights, group, shape
-        ) - _on_nodes(positions["entry"], self.rows.weights, group, shape)
-        between = np.pad(ends[:, :0:-1].cumsum(1)[:, ::-1] * np.diff(nodes), ((0, 0), (1, 1)))
-        counts, ends, at_risk = (
-            part.reshape(*self.groups, -1) for part in (counts, ends, (between[:, 1:] + between[:, :-1]) / 2)
-        )
-        scales = bumps.prior_scales(cells, nodes, counts, at_risk)
+        tables = bumps.tabulate(cells, nodes)
+        curve = bumps.prior_curve(cells, *self.totals())
         # Centring on the events keeps the coefficients from being correlated with the baseline's level.
         centres = None if self.design is None else layout.event_centres()
 
@@ -152,31 +140,41 @@ class _Problem:
             return build(Run(sites, {}, {})).monitored()
 
         inputs = HazardInputs(
-            replaced(self.rows, **positions), layout.regression(centres), self.prior, Smooth(scales, tables)
+            replaced(self.rows, **positions), layout.regression(centres), self.prior, Smooth(curve, tables)
         )
         if method == "gibbs":
-            inputs = replaced(inputs, rows=replaced(self.rows, **times), mixture=Smooth(scales, cells.kernel))
+            inputs = replaced(inputs, rows=replaced(self.rows, **times), mixture=Smooth(curve, cells.kernel))
         if method == "auto":
-            binned = Binned(scales, Separable(((tables.values,),)), counts, ends @ tables.integrals)
-            run = run_chains(*self._fastest(inputs, binned), self.settings, watch)
+            run = run_guided(*self._fastest(inputs), inputs, self.settings, watch)
             run.notes["method"] = "hmc"
         else:
             run = sample_by(method, hazard_model, inputs, self.settings, self.events, watch)
         run.notes.update({} if method == "gibbs" else {"num_nodes": len(nodes)})
         return build(run)
 
-    def _fastest(self, inputs: HazardInputs, binned: Binned) -> tuple[Sampler, Any]:
+    def _fastest(self, inputs: HazardInputs) -> tuple[GuidedSampler, Any]:
         subjects = self.subjects
-        tuning = _TUNING if self.events < _MANY_EVENTS else _TUNING_FOR_MANY
-        if subjects.cluster is None and subjects.upper is None and subjects.count is None:
-            if self.design is None:
-                return Hamiltonian(binned_model, tuning), binned
-            fewest = np.bincount(
-                subjects.cause[subjects.event], subjects.weights[subjects.event], self.layout.causes
-            ).min()
-            if fewest >= EVENTS_TO_ALTERNATE * len(self.design.terms):
-                return Alternating(tuning), (inputs, binned)
-        return Hamiltonian(hazard_model, tuning), inputs
+        if subjects.cluster is not None or subjects.upper is not None or subjects.count is not None:
+            return OnRows(), inputs
+        if self.design is None:
+            return OnNodes(), self._binned(inputs)
+        fewest = self.layout.by_cause(subjects.num_events).reshape(self.layout.causes, -1).sum(1).min()
+        if fewest >= EVENTS_TO_ALTERNATE * len(self.design.terms):
+            return Alternating(), (inputs, self._binned(inputs))
+        return OnRows(), inputs
+
+    def _binned(self, inputs: HazardInputs) -> Binned:
+        rows, (curve, tables) = inputs.rows, inputs.mixture
+
+        def on_nodes(position: Host, values: Host) -> Host:
+            shape = self.layout.num_groups, len(tables.values)
+            return _on_nodes(np.broadcast_to(position, values.shape), values, self.layout.group, shape).reshape(
+                *self.groups, -1
+            )
+
+        ends = on_nodes(rows.time, rows.weights) - on_nodes(rows.entry, rows.weights)
+        counts = on_nodes(rows.time, rows.weights * rows.event)
+        return Binned(Smooth(curve, Separable(((tables.values,),))), counts, ends @ tables.integrals)
 
 
 def _one_row_each(subjects: Subjects, design: Design | None) -> tuple[Subjects, Design | None]:
@@ -224,8 +222,8 @@ def fit_hazard(
         time: Also a pair `(lower, upper)`, for an event in (lower, upper]. A missing or infinite upper bound is right
             censoring, a missing or zero lower bound left censoring, and equal bounds an exact time.
         count: The number of events in (entry, time], for panel counts.
-        kernel: One from `crmpp.kernels`, or a function that samples its parameters and returns one. By default, bumps
-            of several widths are mixed, so that the smoothness adapts.
+        kernel: One from `crmpp.kernels`, or a function that samples its parameters and returns one. By default, narrow
+            bumps follow a random curve, so that the smoothness adapts.
         prior: A `MixturePrior`, an intensity, or a function that samples hyperparameters and returns either.
         method: `"auto"` takes the fastest valid sampler, `"nuts"` NumPyro's NUTS, and `"gibbs"` Proposition 2.
     """

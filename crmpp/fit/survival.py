@@ -14,7 +14,6 @@ from crmpp.fit.centring import fit_weibull
 from crmpp.fit.common import Layout, check_method, flat, read_settings
 from crmpp.fit.effects import (
     has_small_strata,
-    parameters,
     sample_effects,
     starting_point,
     work_per_draw,
@@ -211,5 +210,5 @@ def fit_survival(
     else:
         fit.defer_baseline(lambda: problem.baseline(sites))
     if run.notes["method"] == "nuts":
-        fit.check(parameters(run.sites))
+        fit.check()
     return fit

@@ -17,7 +17,7 @@ from crmpp.infer.hamiltonian import Tuning, hamiltonian_step, start_hamiltonian
 from crmpp.infer.laplace import Laplace
 from crmpp.infer.nuts import nuts_step, start_nuts
 from crmpp.infer.target import Model, Target
-from crmpp.infer.workers import Workers, as_key, key_data, progress_bar
+from crmpp.infer.workers import Batching, Workers, as_key, key_data, progress_bar
 from crmpp.numerics.arrays import Host
 
 MOST_THINNING = 8
@@ -90,7 +90,7 @@ class Hamiltonian(Sampler):
 
     def step(self, key: Array, state: Any, inputs: Any) -> tuple[Any, Record]:
         target = Target(self.model, (inputs,))
-        state = hamiltonian_step(key, state, target.potential, self.tuning)
+        state = hamiltonian_step(jax.random.normal(key, (len(state.z) + 2,)), state, target.potential, self.tuning)
         sites = {name: value for name, value in target.constrain(state.z).items() if name not in self.unrecorded}
         return state, {"sites": sites, "stats": hamiltonian_stats(state)}
 
@@ -160,9 +160,9 @@ class _Advance:
 
     def __call__(self, shared: tuple[Any, Array], chain: tuple[Array, Any]) -> tuple[Any, Record]:
         (inputs, (first, count)), (key, state) = shared, chain
-        # Traced once, both to learn the shapes of a record and to run.
+        # Traced once, both to learn the shapes of a record and to run. Philox keys need only differ, not be hashed.
         step = jax.jit(
-            lambda index, state: self.sampler.step(jax.random.fold_in(as_key(key), first + index), state, inputs)
+            lambda index, state: self.sampler.step(as_key(key + (first + index).astype(key.dtype)), state, inputs)
         )
         shapes = step.eval_shape(count, state)[1]
 
@@ -174,12 +174,26 @@ class _Advance:
         return lax.fori_loop(jnp.zeros_like(count), count, advance, (state, buffers))
 
 
+def _batching(settings: Settings) -> Batching:
+    """A CPU's chains run one to a thread, and an accelerator's all at once."""
+    workers = settings.workers
+    return workers.whole(1 if workers.on_cpu and workers.mesh is None else settings.chains)
+
+
+def prepare_chains(sampler: Sampler, inputs: Any, settings: Settings) -> None:
+    """Start compiling, on a spare core, for inputs that will have the shapes of these."""
+    workers, keys, batching = settings.workers, key_data(0, 0, 1), _batching(settings)
+    inputs, span = workers.share((inputs, np.zeros(2, np.int32)))
+    states = workers.blank_result(_Start(sampler), inputs, keys)
+    workers.prepare(_Advance(sampler), (inputs, span), (keys, states), batching)
+
+
 class _Chains:
     def __init__(self, sampler: Sampler, inputs: Any, settings: Settings) -> None:
         self.sampler, self.workers, self.inputs = sampler, settings.workers, settings.workers.share(inputs)
-        self.keys, self.done, self.pace = key_data(settings.seed, _CHAIN_STREAM, settings.chains), 0, 2
+        self.keys, self.done, self.pace = key_data(settings.seed, _CHAIN_STREAM, settings.chains), 0, 4
         self.divergences = 0
-        self.batching = self.workers.whole(1 if self.workers.on_cpu and self.workers.mesh is None else settings.chains)
+        self.batching = _batching(settings)
         self.states = self.workers.map(_Start(sampler), self.inputs, self.keys, self.batching)
 
     def halve_steps(self) -> None:
@@ -227,9 +241,9 @@ def run_chains(sampler: Sampler, inputs: Any, settings: Settings, watch: Callabl
             )
             continue
         record = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *parts)
-        if thinning == MOST_THINNING or has_converged(watch(record["sites"])):
+        if (converged := has_converged(watch(record["sites"]))) or thinning == MOST_THINNING:
             notes = {"thinning": thinning, "step_halvings": halvings, "divergences": chains.divergences}
-            return Run(record["sites"], record["stats"], notes)
+            return Run(record["sites"], record["stats"], notes | {"converged": converged})
         parts = [jax.tree.map(lambda leaf: leaf[:, settings.draws % 2 + 1 :: 2], record)]
         thinning *= 2
         parts += chains.run((settings.draws + 1) // 2 * thinning, thinning, "sampling further")

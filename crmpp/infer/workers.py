@@ -142,6 +142,11 @@ class Workers:
         result = _mapped(function, self.mesh, rounds, shared, self._place(batch, "draws"))
         return jax.tree.map(np.asarray, multihost_utils.process_allgather(result, tiled=True))
 
+    def blank_result(self, function: Callable[..., Any], shared: Any, example: Any) -> Any:
+        """Zeros in the shape of what `map` would return."""
+        shapes = _mapped.eval_shape(function, None, 1, shared, example)
+        return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+
     def prepare(self, function: Callable[..., Any], shared: Any, example: Any, batching: Batching) -> None:
         """Start compiling, on a spare core, what `map` will soon need."""
         if self.mesh is None:

@@ -22,8 +22,10 @@ class Tabulated(Kernel):
     def _interpolate(table: Array, position: Numeric, *columns: Numeric) -> Array:
         position = jnp.clip(real(position), 0, len(table) - 1)
         node = jnp.minimum(position.astype(jnp.int32), len(table) - 2)
+        # One gather of pairs, whose transpose is one scatter.
+        pairs = jnp.stack([table[:-1], table[1:]], -1)[node, *columns]
         share = (position - node).reshape(position.shape + (1,) * (table.ndim - 1 - len(columns)))
-        return table[node, *columns] * (1 - share) + table[node + 1, *columns] * share
+        return (pairs * jnp.stack([1 - share, share], -1)).sum(-1)
 
     def __call__(self, t: Numeric, y: Numeric, spread: Numeric = 0.0) -> Array:
         return self._interpolate(real(self.values), real(t)[..., 0])

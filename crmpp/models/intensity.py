@@ -49,7 +49,7 @@ class GriddedInputs(NamedTuple):
 
 
 def gridded_model(inputs: GriddedInputs) -> None:
-    measure, events = inputs.mixture.scales.sample(), inputs.counts.sum(-1)
+    measure, events = inputs.mixture.prior.sample(), inputs.counts.sum(-1)
     record_mixture(inputs.mixture, inputs.mixture.kernel, measure)
     if inputs.effects is None:
         integral = matmul(measure.weights, inputs.reach)

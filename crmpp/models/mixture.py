@@ -8,13 +8,13 @@ import numpyro.distributions as dist
 from jax import Array
 
 from crmpp.kernels import Gaussian, Kernel, Product
-from crmpp.kernels.tabulated import Separable
 from crmpp.levy import GammaProcess
 from crmpp.likelihoods.intensity import BinnedEvents
 from crmpp.likelihoods.mixture_hazard import MixtureHazard, PanelCounts, RowLaw
 from crmpp.measures.cells import coarse_cells
 from crmpp.measures.measure import Measure
 from crmpp.measures.sample import sample_measure
+from crmpp.models.curve import Curve
 from crmpp.models.priors import MixturePrior, is_program, settle
 from crmpp.models.regression import Regression
 from crmpp.models.scales import Scales
@@ -101,11 +101,11 @@ class Chosen:
 class Smooth(NamedTuple):
     """The default prior, with its kernel."""
 
-    scales: Scales
-    kernel: Kernel
+    prior: Curve | Scales
+    kernel: Any
 
     def sample(self, prior: MixturePrior) -> tuple[Kernel, Measure]:
-        return self.kernel, self.scales.sample()
+        return self.kernel, self.prior.sample()
 
 
 @pytree
@@ -130,18 +130,19 @@ def hazard_model(inputs: HazardInputs) -> None:
     )
 
 
-class Binned(NamedTuple):
-    """The sufficient statistics of exact and right-censored rows, given the coefficients."""
+@pytree
+class Binned:
+    """The sufficient statistics of exact and right-censored rows, given the coefficients. The kernel is `Separable`."""
 
-    scales: Scales
-    design: Separable
+    mixture: Smooth
     counts: Host
-    exposure: Numeric
+    exposure: Host | Array
+
+    def law(self, measure: Measure) -> BinnedEvents:
+        return BinnedEvents(self.mixture.kernel, measure, self.exposure, self.counts.shape[-1])
 
 
 def binned_model(inputs: Binned) -> None:
-    measure = inputs.scales.sample()
-    numpyro.deterministic("_mixture", measure.log_weights)
-    numpyro.sample(
-        "y", BinnedEvents(inputs.design, measure, inputs.exposure, inputs.counts.shape[-1]), obs=inputs.counts
-    )
+    measure = inputs.mixture.prior.sample()
+    record_mixture(inputs.mixture, inputs.mixture.kernel, measure)
+    numpyro.sample("y", inputs.law(measure), obs=inputs.counts)

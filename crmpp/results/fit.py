@@ -90,9 +90,10 @@ class Fit(ABC):
             found.append("the chains have not converged (see ess and r_hat in summary()); ask for more draws")
         return found + self.notes.get("inaccuracies", [])
 
-    def check(self, monitored: Host | None = None) -> None:
-        """Record whether the chains have converged, and warn of any problem."""
-        self.notes["converged"] = has_converged(self.monitored() if monitored is None else monitored)
+    def check(self) -> None:
+        """Record whether the chains have converged, unless the sampler has, and warn of any problem."""
+        if "converged" not in self.notes:
+            self.notes["converged"] = has_converged(self.monitored())
         if problems := self.problems():
             warnings.warn(f"Do not rely on this fit yet: {'; '.join(problems)}.", ConvergenceWarning, stacklevel=4)
 

@@ -7,7 +7,7 @@ from scipy import integrate, stats
 
 import crmpp
 from crmpp import kernels, levy
-from crmpp.fit import bumps
+from crmpp.fit.smooth import bumps
 from tests.fits.cases import COX, SURVIVAL, arguments, assert_agree, competing, converged, in_r_order, moments
 from tests.support import assert_mean, reference, some_long
 

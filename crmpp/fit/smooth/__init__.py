@@ -1,0 +1,1 @@
+"""The default prior of `fit_hazard`, and the samplers made for it."""
