@@ -45,8 +45,8 @@ def with_mgcv(cases):
     return run_r("mgcv.R", pd.concat(tables))[["mean", "lower", "upper"]].to_numpy().reshape(len(cases), -1, 3)
 
 
-def with_crmpp(cases, **options):
-    fits = (crmpp.fit_hazard(time=time, event=event, progress=False, **options) for _, _, time, event in cases)
+def with_crmpp(cases):
+    fits = (crmpp.fit_hazard(time=time, event=event, progress=False) for _, _, time, event in cases)
     return np.array([crmpp.bands(fit.hazard(GRID))[["mean", "lower", "upper"]].to_dataarray().values.T for fit in fits])
 
 
@@ -60,7 +60,7 @@ def score(cases, estimates):
 
 def main():
     cases = simulate(replicates=30, seed=2027)
-    ours, theirs = score(cases, with_crmpp(cases, chains=2, draws=400)), score(cases, with_mgcv(cases))
+    ours, theirs = score(cases, with_crmpp(cases)), score(cases, with_mgcv(cases))
     ratio = ours["error"] / theirs["error"]
     show(
         "Smooth hazards",

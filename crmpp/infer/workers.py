@@ -147,13 +147,18 @@ class Workers:
         shapes = _mapped.eval_shape(function, None, 1, shared, example)
         return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
-    def prepare(self, function: Callable[..., Any], shared: Any, example: Any, batching: Batching) -> None:
-        """Start compiling, on a spare core, what `map` will soon need."""
+    def prepare(
+        self, function: Callable[..., Any], shared: Any, example: Any, batching: Batching, is_urgent: bool = False
+    ) -> None:
+        """Start compiling, on a spare core, what `map` will soon need.
+
+        Tracing takes turns with all other Python code, so a function that `is_urgent` is traced before this returns.
+        """
         if self.mesh is None:
             batch = jax.tree.map(lambda leaf: np.repeat(leaf[:1], math.prod(batching), 0), example)
-            self._preparing[function] = in_background(
-                lambda: _mapped.lower(function, None, batching.rounds, shared, batch).compile(), pool="compile"
-            )
+            lower = partial(_mapped.lower, function, None, batching.rounds, shared, batch)
+            lowered = lower() if is_urgent else None
+            self._preparing[function] = in_background(lambda: (lowered or lower()).compile(), pool="compile")
 
     def map(
         self, function: Callable[..., Any], shared: Any, inputs: Any, batching: Batching, description: str = ""

@@ -21,10 +21,10 @@ QUANTILES, _SLOPES, _BENDS = np.transpose(
     [
         (0.00, 0.003, 0.001),
         (0.08, 0.05, 0.002),
-        (0.10, 0.5, 0.03),
-        (0.13, 1.5, 0.12),
-        (0.15, 0.3, 0.35),
-        (0.90, 0.45, 0.5),
+        (0.10, 0.35, 0.03),
+        (0.13, 1.0, 0.12),
+        (0.14, 0.3, 0.4),
+        (0.90, 0.4, 0.55),
         (0.98, 1.5, 1.5),
         (1.00, 4.0, 4.0),
     ]
@@ -39,9 +39,9 @@ def term_spreads(shape: Array | Host, terms: int) -> Array:
     size, smoothness = shape
     passed = jnp.clip((size - QUANTILES[:-1]) / np.diff(QUANTILES), 0, 1)  # it compiles faster than `interp`
     slope, bend = _LOG_SPREADS[0] + (passed[:, None] * np.diff(_LOG_SPREADS, axis=0)).sum(0)
-    decay, knee = _SLOWEST_DECAY + (_FASTEST_DECAY - _SLOWEST_DECAY) * smoothness**3, 1 + smoothness
+    decay, knee = _SLOWEST_DECAY + (_FASTEST_DECAY - _SLOWEST_DECAY) * smoothness**3, 0.7 + 1.5 * smoothness
     frequency = np.arange(terms - 2) + 1.5
-    bends = bend + 0.4 * (smoothness - 0.5) - decay / 2 * jnp.log((frequency**2 + knee) / (frequency[0] ** 2 + knee))
+    bends = bend + 0.3 * (smoothness - 0.5) - decay / 2 * jnp.log((frequency**2 + knee) / (frequency[0] ** 2 + knee))
     return jnp.exp(jnp.concatenate([np.log([_LEVEL]), slope[None], bends]))
 
 

@@ -41,7 +41,9 @@ def _integrals(kernel: Kernel, pieces: Pieces, limits: Array) -> Array:
 def _over_draws(function: Callable[..., Array], drawn: Any, points: Array) -> Array:
     axes = jax.tree.map(lambda leaf: 0 if len(leaf) > 1 else None, drawn)
     lean = jax.tree.map(lambda leaf: leaf if len(leaf) > 1 else leaf[0], drawn)
-    return jax.vmap(lambda each: function(*each, points), (axes,), axis_size=len(drawn[1].weights))(lean)
+    return jax.vmap(lambda each: function(*each, points), (axes,), axis_size=max(map(len, jax.tree.leaves(drawn))))(
+        lean
+    )
 
 
 @dataclass
@@ -84,18 +86,18 @@ class MixtureDraws:
 
     def _evaluate(self, function: Callable[..., Array], points: Host, factors: Host | float = 1.0) -> Host:
         pieces, (kernel, drawn) = self.log_weights.shape[1], self.drawn(factors)
+        weights = drawn.weights
+        # Where only the weights vary, the kernels are evaluated once, and that code serves any number of draws.
         is_fixed = all(len(leaf) == 1 for leaf in jax.tree.leaves((kernel, drawn[:2])))
-        size = bucket(
-            min(len(points), max(1, _VALUES_PER_CALL // pieces // (1 if is_fixed else len(self)))), least=16, steps=1
-        )
+        drawn, copies = (drawn._replace(weights=None), 1) if is_fixed else (drawn, len(self))
+        size = bucket(min(len(points), max(1, _VALUES_PER_CALL // pieces // copies)), least=16, steps=1)
         result = np.empty((len(self), len(points)))
         with jax.enable_x64(True):
             arguments = jax.device_put(jax.tree.map(np.array, (kernel, drawn)))
             for start in range(0, len(points), size):
                 some = points[np.minimum(np.arange(start, start + size), len(points) - 1)]
-                result[:, start : start + size] = np.asarray(_over_draws(function, arguments, some))[
-                    :, : len(points) - start
-                ]
+                values = np.asarray(_over_draws(function, arguments, some))[..., : len(points) - start]
+                result[:, start : start + size] = weights @ values[0] if is_fixed else values
         return result
 
     def values(self, points: Host) -> Host:
