@@ -28,7 +28,7 @@ from crmpp.observations.window import Window, clipped_cells
 from crmpp.results.intensity import IntensityFit, total_law
 from crmpp.results.mixtures import MixtureDraws, fixed_mixture
 
-TUNING = Tuning(num_warmup=300, path_length=2.5, max_steps=96, target_accept_prob=0.8)
+TUNING = Tuning(num_warmup=200, path_length=2.5, max_steps=96, target_accept_prob=0.7)
 _TOTAL_STREAM = 5
 
 
@@ -141,7 +141,7 @@ class _Problem:
                     watch,
                 )
             )
-        design = lattices.tabulate(lattice)
+        design, unit = lattices.tabulate(lattice)
         counts = np.array(
             [
                 lattices.share_to_nodes(pattern.points[pattern.type == code], lattice.nodes)
@@ -153,8 +153,8 @@ class _Problem:
             self.prior,
             design,
             counts.reshape(*self.groups, -1),
-            design.transposed(volumes),
-            volumes,
+            design.transposed(volumes / unit),
+            volumes / unit,
             self.effects(centroids, volumes),
         )
         if method == "auto":

@@ -83,8 +83,23 @@ def _gaussians(widths: list[Host], centres: list[list[Host]], nodes: list[Host])
     )
 
 
-def tabulate(lattice: Lattice) -> Separable:
-    return jax.tree.map(np.array, _gaussians(*jax.tree.map(np.array, tuple(lattice))))
+def tabulate(lattice: Lattice) -> tuple[Separable, float]:
+    """The kernels at the nodes, and the volume per which they are given.
+
+    Their products are most of a gradient's cost, which float32 halves. Its rounding is far below the grid's own error,
+    and the unit keeps the values in its range.
+    """
+    unit = lattice.widths[-1]
+    in_units = (
+        [w / unit for w in lattice.widths],
+        [_over(axes, unit) for axes in lattice.centres],
+        _over(lattice.nodes, unit),
+    )
+    return jax.tree.map(lambda leaf: np.array(leaf, np.float32), _gaussians(*in_units)), float(unit.prod())
+
+
+def _over(axes: list[Host], unit: Host) -> list[Host]:
+    return [axis / length for axis, length in zip(axes, unit, strict=True)]
 
 
 def _trend(lattice: Lattice) -> Trend:

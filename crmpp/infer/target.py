@@ -55,11 +55,8 @@ class Target:
         return sum(map(math.prod, self.shapes.values()))
 
     def unflatten(self, flat: Array) -> dict[str, Array]:
-        values, start = {}, 0
-        for name, shape in self.shapes.items():
-            values[name] = flat[start : start + math.prod(shape)].reshape(shape)
-            start += math.prod(shape)
-        return values
+        parts = jax.lax.split(flat, [math.prod(shape) for shape in self.shapes.values()]) if self.shapes else []
+        return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
     def flatten(self, values: dict[str, Any]) -> Array:
         return jnp.concatenate([jnp.zeros(0), *(real(values[name]).ravel() for name in self.shapes)])
@@ -69,7 +66,7 @@ class Target:
 
     def potential(self, flat: Array) -> Array:
         energy = potential_energy(self.model, self.args, self.kwargs, self.unflatten(flat))
-        return jnp.where(jnp.isnan(energy), jnp.inf, energy)
+        return jnp.where(jnp.isfinite(energy), energy, jnp.inf)
 
     def constrain(self, flat: Array, deterministic: bool = True) -> dict[str, Array]:
         return constrain_fn(self.model, self.args, self.kwargs, self.unflatten(flat), deterministic)

@@ -56,24 +56,28 @@ class Separable:
     """Product kernels on grids of cells, one grid for each level, evaluated on a common grid of nodes.
 
     `factors[level][axis]` has shape (nodes, cells) for that axis. Cells are numbered level by level, row-major.
+    The products are taken in the factors' precision.
     """
 
     factors: tuple[tuple[Numeric, ...], ...]
 
     def mix(self, weights: Array) -> Array:
         """The mixture at every node, flattened, for weights along the last axis."""
-        parts, start, batch = [], 0, weights.shape[:-1]
+        parts, batch = [], weights.shape[:-1]
         shapes = [tuple(jnp.shape(matrix)[1] for matrix in matrices) for matrices in self.factors]
         # Along the axis with the fewest cells, all the levels go through one product.
         shared = int(np.argmin(np.sum(shapes, 0)))
-        for matrices, shape in zip(self.factors, shapes, strict=True):
-            grid = weights[..., start : start + math.prod(shape)].reshape(*batch, *shape)
+        levels = jax.lax.split(
+            weights.astype(jnp.result_type(self.factors[0][0])), list(map(math.prod, shapes)), len(batch)
+        )
+        for matrices, shape, level in zip(self.factors, shapes, levels, strict=True):
+            grid = level.reshape(*batch, *shape)
             for axis, matrix in enumerate(matrices):
                 grid = grid if axis == shared else _along(grid, matrix, len(batch) + axis)
             parts.append(grid)
-            start += math.prod(shape)
         joined = jnp.concatenate([matrices[shared] for matrices in self.factors], 1)
-        return _along(jnp.concatenate(parts, len(batch) + shared), joined, len(batch) + shared).reshape(*batch, -1)
+        mixed = _along(jnp.concatenate(parts, len(batch) + shared), joined, len(batch) + shared)
+        return mixed.reshape(*batch, -1).astype(weights.dtype)
 
     def transposed(self, values: Host) -> Host:
         """Σ over the nodes of values · kernel, for each cell."""

@@ -37,11 +37,17 @@ class Warp(NamedTuple):
         return np.log1p(time / self.shift) / self.length
 
 
+def _some(values: Host) -> Host:
+    """An even sample, since rows are in order of time."""
+    return values[:: max(1, len(values) // 4096)]
+
+
 def choose_warp(subjects: Subjects) -> Warp:
     """Early times are spread out a little, and further if most events come very early."""
     offset = float(subjects.origins.min())
     span = float(subjects.end.max()) - offset or 1.0
-    times, counts = subjects.event_times[subjects.event], subjects.num_events[subjects.event]
+    some = _some(np.flatnonzero(subjects.event))
+    times, counts = subjects.event_times[some], subjects.num_events[some]
     median = np.quantile(times - offset, 0.5, weights=counts, method="inverted_cdf") / span if len(times) else 1.0
     places = np.log1p(np.expm1(_WARP_LENGTHS) * max(median, 1e-9)) / _WARP_LENGTHS
     length = float(np.interp(_MEDIAN_PLACE, places, _WARP_LENGTHS))
@@ -60,7 +66,7 @@ def choose_width(warp: Warp, subjects: Subjects) -> float:
     """Bumps that were narrower than the steps to which times were rounded would fit the rounding."""
     exact = subjects.event if subjects.upper is None else subjects.event & (subjects.upper == subjects.time)
     times, counts = subjects.time[exact], subjects.num_events[exact]
-    distinct = np.unique(times[:: max(1, len(times) // 4096)])
+    distinct = np.unique(_some(times))
     if subjects.count is not None or len(distinct) > min(counts.sum() / 3, 1000):
         return WIDTH
     gaps = np.diff(warp.place(distinct - warp.offset))
@@ -83,7 +89,7 @@ def place_bumps(warp: Warp, width: float) -> Bumps:
 def choose_nodes(warp: Warp, times: Host, events: float) -> Host:
     """Every distinct time if there are few, and otherwise a grid that is finer the more events there are."""
     most = FEWEST_NODES * (1 if events <= 2000 else 2 if events <= 200_000 else 3)
-    distinct = np.unique(np.append(times[:: max(1, len(times) // 4096)], 0.0))
+    distinct = np.unique(np.append(_some(times), 0.0))
     if len(distinct) <= most and np.isin(times, distinct).all():
         return np.append(distinct, warp.time(1 + np.arange(1, 1 + bucket(len(distinct), 32, 2) - len(distinct)) / 1000))
     return warp.time(np.linspace(0, 1, most))

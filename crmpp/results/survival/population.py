@@ -90,6 +90,8 @@ def _bins(scores: Host) -> Host:
 
 def _summarise(x: Host, weights: Host, mean_coefficients: Host) -> Members:
     """Few members that stand for the rows of one stratum: the distinct rows, or two for each bin of risk."""
+    if not x.shape[1]:
+        x, weights = x[:1], weights.sum(keepdims=True)
     _, first, kind = np.unique(
         x @ np.sqrt(np.arange(2, 2 + x.shape[1]) + np.pi), return_index=True, return_inverse=True
     )

@@ -19,7 +19,7 @@ _MARK_CELLS = 1024
 def _follow_up_nodes(event_times: Host, start: float, end: float) -> Host:
     """Times dense enough that a smooth cumulative hazard is linear between them, running far past follow-up."""
     shares = np.linspace(0, 1, 257)
-    busy = np.quantile(event_times, shares[::2]) if len(event_times) else []
+    busy = np.quantile(event_times[:: 1 + len(event_times) // 50_000], shares[::2]) if len(event_times) else []
     spread = start + (end - start) * np.concatenate([shares, np.geomspace(1e-5, 0.02, 40), np.geomspace(1, 1e4, 130)])
     return np.unique(np.concatenate([spread, busy]))
 
