@@ -36,7 +36,7 @@ def grouped(rows, groups):
     return simulate_cox(rows).assign(group=np.arange(rows) % groups)
 
 
-def bootstrap():
+def bootstrap(with_curves):
     lung = real_data("lung")
 
     def refit(seed):
@@ -45,6 +45,8 @@ def bootstrap():
             fit = crmpp.fit_survival(
                 rows, time="time", event=rows.status == 2, covariates="age + sex", seed=index, progress=False
             )
+            if with_curves:
+                fit.survival([365])
         return fit
 
     return refit
@@ -112,7 +114,8 @@ CASES = {
     "survival 20,000, 1,000 strata": lambda: fitting(SURVIVAL, grouped(20_000, 1000), strata="group"),
     "survival 5,000, 1,000 frailties": lambda: fitting(SURVIVAL, grouped(5000, 1000), frailty="group"),
     "survival 1,000,000": lambda: fitting(SURVIVAL, simulate_cox(10**6)),
-    "survival lung, 100 bootstraps": bootstrap,
+    "survival lung, 100 bootstraps": lambda: bootstrap(False),
+    "survival lung, the same with curves": lambda: bootstrap(True),
     "survival program 1,000": lambda: program("neutral", 1000),
     "survival program 10,000": lambda: program("neutral", 10_000),
     "hazard 1,000": lambda: fitting(HAZARD, simulate_cox(1000)),

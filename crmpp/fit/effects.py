@@ -6,7 +6,8 @@ from contextlib import suppress
 import numpy as np
 from jax import Array
 
-from crmpp.infer.chains import NoUTurn, Run, Settings, run_chains
+from crmpp.infer.chains import Hamiltonian, NoUTurn, Run, Settings, run_chains
+from crmpp.infer.hamiltonian import Tuning
 from crmpp.infer.independent import BatchedMetropolis
 from crmpp.infer.laplace import MOST_DIMENSIONS, Laplace
 from crmpp.infer.target import Model, Target
@@ -17,6 +18,7 @@ from crmpp.numerics.arrays import Host, replaced
 
 _SERIES_MARGIN = 6
 _QUADRATURE_COST = 30
+_TUNING = Tuning(num_warmup=250, path_length=3.5, max_steps=128, target_accept_prob=0.8)
 
 
 def work_per_draw(inputs: NeutralInputs) -> int:
@@ -74,7 +76,7 @@ def sample_effects(
     settings: Settings,
     offer: Callable[[NeutralInputs], None],
 ) -> Run:
-    """By Metropolis if the Laplace fit allows, and otherwise by NUTS.
+    """By Metropolis if the Laplace fit allows, by HMC for frailties or very many terms, and otherwise by NUTS.
 
     `offer` is told of the inputs, already on the devices, before each attempt, so that the next stage can share them.
     """
@@ -88,13 +90,16 @@ def sample_effects(
 
     if len(start) <= MOST_DIMENSIONS and not has_frailty:
         work, run = work_per_draw(inputs), None
-        if method == "auto" and (quick := _series_only(inputs)):
+        if method == "auto" and model is neutral_model and (quick := _series_only(inputs)):
             with suppress(FloatingPointError):
                 run = by_metropolis(quick, strict=True)[1]
         if run is None:
             frame, run = by_metropolis(inputs, strict=False)
         if run is not None:
             return run
+    if method == "auto" and frame is None and not is_program(inputs.prior):
+        run = run_chains(Hamiltonian(model, _TUNING), inputs, settings, parameters)
+        return run._replace(notes=run.notes | {"method": "hmc"})
     sampler = NoUTurn(model, 400 if frame is None else 200, 0.8, is_program(inputs.prior) and not has_frailty)
     run = run_chains(sampler, (inputs, frame), settings, parameters)
     return run._replace(notes=run.notes | {"method": "nuts"})

@@ -23,6 +23,8 @@ from crmpp.infer.chains import Run, Settings
 from crmpp.infer.independent import sample_prior
 from crmpp.infer.workers import as_key, key_data
 from crmpp.levy import BetaProcess, BetaStacyProcess
+from crmpp.levy.beta import BetaFamily
+from crmpp.levy.gamma import GammaFamily
 from crmpp.levy.local import as_pytree
 from crmpp.likelihoods.neutral.continuous import HORIZON
 from crmpp.likelihoods.neutral.law import HazardPath
@@ -37,7 +39,7 @@ from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.steps import StepBaseline, step_measures
 
 _BASELINE_STREAM = 4
-_EAGER_VALUES = 4e7  # a baseline with more values than this waits until it is asked for
+_SMALL_BASELINE = 4e7  # values; summaries leave a larger one out until it has been asked for
 
 
 @dataclass(frozen=True)
@@ -97,16 +99,27 @@ class _Problem:
         fixed = len(data.deaths.blocks if data.atoms is None else data.atoms.count)
         self.path_size = fixed + layout.num_groups * (3 * self.draw_path.num_jumps + 200 * self.draw_path.remainder)
         self.path_batch = settings.workers.batching(work_per_draw(self.inputs) + self.path_size, len(self.keys))
-        self.is_eager = self.path_size * len(self.keys) <= _EAGER_VALUES
+        self.is_small = self.path_size * len(self.keys) <= _SMALL_BASELINE
 
     @cached_property
     def shared(self) -> NeutralInputs:
         return self.settings.workers.share(self.inputs)
 
+    @property
+    def can_wait(self) -> bool:
+        """Whether to draw the baseline only when it is first needed, which a refit for its coefficients never does.
+
+        A prior that holds a function cannot wait, since what the function reads may change.
+        """
+        prior = self.inputs.prior
+        if is_program(prior) or not isinstance(prior.levy, BetaFamily | GammaFamily | None):
+            return False
+        return not self.is_small or (self.layout.design is not None and self.settings.workers.mesh is None)
+
     def _offer(self, shared: NeutralInputs) -> None:
         """Take the first stage's inputs, and compile the second stage while the first runs."""
         self.shared, x = shared, self.inputs.regression.x
-        if self.is_eager and x is not None and not is_program(self.inputs.prior):
+        if self.is_small and x is not None and not is_program(self.inputs.prior):
             example = self.keys, {"beta": np.zeros((1, self.layout.causes, x.shape[1]))}
             self.settings.workers.prepare(self.draw_path, shared, example, self.path_batch)
 
@@ -205,10 +218,10 @@ def fit_survival(
     if pooled.pooled is not None:
         run.notes["exact_at_times"] = int(pooled.times.block.max()) + 1
     fit = SurvivalFit(*layout.label(run, settings, effects), Sample(subjects, effects, design), StepBaseline([]))
-    if problem.is_eager:
-        fit.baseline = problem.baseline(sites)
+    if problem.can_wait:
+        fit.defer_baseline(lambda: problem.baseline(sites), problem.is_small)
     else:
-        fit.defer_baseline(lambda: problem.baseline(sites))
-    if run.notes["method"] == "nuts":
+        fit.baseline = problem.baseline(sites)
+    if run.notes["method"] in ("nuts", "hmc"):
         fit.check()
     return fit

@@ -18,6 +18,9 @@ from crmpp.numerics.arrays import Host
 
 _PROPOSAL_STREAM, _PRIOR_STREAM = 2, 3
 _BURN_IN = 24
+COSTLY_VALUES = 40_000  # in one evaluation; from here on, a Laplace fit that is accurate enough is used as it is
+_TRIAL_DRAWS = 256
+_MOST_LAPLACE_ERROR = 0.03  # in posterior s.d., which leaves a margin under the accuracy rule
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,14 @@ class _Evaluate:
     def __call__(self, inputs: Any, z: Array) -> tuple[Array, dict[str, Array]]:
         target = Target(self.model, (inputs,))
         return -target.potential(z), target.constrain(z)
+
+
+@dataclass(frozen=True)
+class _Constrain:
+    model: Model
+
+    def __call__(self, inputs: Any, z: Array) -> dict[str, Array]:
+        return Target(self.model, (inputs,)).constrain(z)
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,10 @@ class _FromPrior:
         }
 
 
+def _by_chain(sites: dict[str, Host], chains: int) -> dict[str, Host]:
+    return dict(jax.tree.map(lambda leaf: leaf.reshape(chains, len(leaf) // chains, *leaf.shape[1:]), sites))
+
+
 def _propose(frame: Laplace, key: Array) -> tuple[Array, Array, Array]:
     return propose(as_key(key), frame)
 
@@ -51,6 +66,7 @@ class BatchedMetropolis:
         self.model, self.inputs, self.settings = model, inputs, settings
         self.total = settings.chains * (settings.draws + _BURN_IN)
         self.batching = settings.workers.batching(values_each, self.total)
+        self.is_costly = values_each >= COSTLY_VALUES
 
     def _evaluate(self, points: Host, description: str = "") -> Any:
         return self.settings.workers.map(_Evaluate(self.model), self.inputs, points, self.batching, description)
@@ -60,8 +76,25 @@ class BatchedMetropolis:
         workers.prepare(_propose, workers.share(Laplace(start, np.eye(len(start)))), key_data(0, 0, 1), whole)
         return fit_laplace(lambda points: self._evaluate(points)[0], start, 1.0)
 
+    def _as_normal(self, frame: Laplace) -> Run | None:
+        """Draws from the Laplace fit itself, if that is accurate enough.
+
+        By the Cauchy-Schwarz inequality, the s.d. of the importance weights bounds the error of any posterior mean.
+        """
+        chains, draws, seed, workers = self.settings
+        size = _TRIAL_DRAWS + chains * draws, len(frame.mode)
+        white = np.random.default_rng([seed, _PROPOSAL_STREAM]).standard_normal(size)
+        trials, points = np.split(frame.mode + white @ frame.factor.T, [_TRIAL_DRAWS])
+        log_weights = self._evaluate(trials)[0] + (white[:_TRIAL_DRAWS] ** 2).sum(1) / 2
+        if not np.isfinite(log_weights).all() or (error := float(log_weights.std())) > _MOST_LAPLACE_ERROR:
+            return None
+        sites = workers.map(_Constrain(self.model), self.inputs, points, workers.whole(len(points)))
+        return Run(_by_chain(sites, chains), {}, {"method": "laplace", "laplace_error": error})
+
     def run(self, frame: Laplace, strict: bool) -> Run | None:
         """The draws, or None if the proposal fits too poorly. If `strict`, a density of 0 is an error."""
+        if self.is_costly and (run := self._as_normal(frame)):
+            return run
         (chains, _, seed, workers), total = self.settings, self.total
         keys = key_data(seed, _PROPOSAL_STREAM, total)
         points, log_proposal, log_uniform = workers.map(_propose, workers.share(frame), keys, workers.whole(total))
@@ -84,8 +117,4 @@ def sample_prior(model: Model, inputs: Any, settings: Settings) -> Run:
     chains, draws, seed, workers = settings
     keys = key_data(seed, _PRIOR_STREAM, chains * draws)
     sites = workers.map(_FromPrior(model), workers.share(inputs), keys, workers.batching(1000, len(keys)))
-    return Run(
-        jax.tree.map(lambda leaf: leaf.reshape(chains, draws, *leaf.shape[1:]), sites),
-        {},
-        {"method": "exact", "prior_only": True},
-    )
+    return Run(_by_chain(sites, chains), {}, {"method": "exact", "prior_only": True})

@@ -31,7 +31,7 @@ def gauss_legendre(low: Array, high: Array) -> tuple[Array, Array]:
     return low + half * leading(_NODES + 1, half.ndim), half * leading(_WEIGHTS, half.ndim)
 
 
-def knots_around_peak(log_function: LogFunction, start: Array) -> Array:
+def knots_around_peak(log_function: LogFunction, start: Array, steps: tuple[float, ...] = _AROUND_PEAK) -> Array:
     """Knots for a function with one peak, centred on it and scaled by its curvature."""
     offsets = leading(np.array([-0.5, 0.0, 0.5]), start.ndim)
 
@@ -48,13 +48,19 @@ def knots_around_peak(log_function: LogFunction, start: Array) -> Array:
     start = lax.stop_gradient(start)
     state = start, jnp.full_like(start, 0.5), jnp.ones(start.shape, bool), real(0)
     centre, scale, moving, _ = lax.while_loop(lambda s: anywhere(s[2]) & (s[3] < _PEAK_STEPS), climb, state)
-    return jnp.where(moving, jnp.nan, centre) + scale * leading(np.array(_AROUND_PEAK), start.ndim)
+    return jnp.where(moving, jnp.nan, centre) + scale * leading(np.array(steps), start.ndim)
 
 
 def _log_decay_integral(rate: Array, length: Array) -> Array:
     """log ∫ e^(-rate t) dt from 0 to `length`."""
     exponent = rate * length
     return jnp.log(length * exprel(-jnp.abs(exponent)) + tiny()) + jnp.maximum(-exponent, 0.0)
+
+
+def _log_running_sum(logs: Array, reverse: bool = False) -> Array:
+    """Along the first axis. On a CPU, `lax.cumlogsumexp` takes time quadratic in its length."""
+    start = jnp.full_like(logs[0], 2 * _ZERO)
+    return lax.scan(lambda total, log: (jnp.logaddexp(total, log),) * 2, start, logs, reverse=reverse)[1]
 
 
 class Panels:
@@ -86,7 +92,7 @@ class Panels:
 
     @cached_property
     def _above(self) -> Array:
-        return lax.cumlogsumexp(self._pieces[1:], 0, reverse=True)
+        return _log_running_sum(self._pieces[1:], reverse=True)
 
     @property
     def log_total(self) -> Array:
@@ -121,7 +127,7 @@ class Panels:
         return self._log_outwards(x, self._above, 1)
 
     def log_below(self, x: Numeric) -> Array:
-        return self._log_outwards(x, lax.cumlogsumexp(self._pieces[:-1], 0), 0)
+        return self._log_outwards(x, _log_running_sum(self._pieces[:-1]), 0)
 
     def solve_above(self, log_mass: Numeric) -> Array:
         """The x with `log_above(x) = log_mass`, or -inf if there is not that much. It has no usable gradient."""

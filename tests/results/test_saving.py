@@ -55,7 +55,7 @@ def test_files_of_format_1_still_open(name):
 
 def test_a_deferred_baseline_is_drawn_before_saving(monkeypatch, tmp_path):
     eager = crmpp.fit_survival(**OPTIONS)
-    monkeypatch.setattr("crmpp.fit.survival._EAGER_VALUES", 0)
+    monkeypatch.setattr("crmpp.fit.survival._SMALL_BASELINE", 0)
     crmpp.fit_survival(**OPTIONS).save(tmp_path / "fit.nc")
     for copy in crmpp.load(tmp_path / "fit.nc"), pickle.loads(pickle.dumps(crmpp.fit_survival(**OPTIONS))):
         np.testing.assert_array_equal(copy.survival([50, 500]), eager.survival([50, 500]))

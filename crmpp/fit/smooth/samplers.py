@@ -22,7 +22,7 @@ from crmpp.models.mixture import Binned, HazardInputs, binned_model, hazard_mode
 from crmpp.numerics.arrays import Host, real, replaced
 
 _UNIT_METRIC = Tuning(num_warmup=100, path_length=2.0, max_steps=64, target_accept_prob=0.88, is_standard=True)
-_LEARNT_METRIC = Tuning(num_warmup=300, path_length=2.5, max_steps=128, target_accept_prob=0.85)
+_LEARNT_METRIC = Tuning(num_warmup=250, path_length=3.0, max_steps=128, target_accept_prob=0.8)
 _SHAPE_NOISE = 5
 _OVERSHOOT = 0.4  # past the coefficients' conditional mode, which offsets their correlation with the curve
 _LONGEST_STEP = 0.5  # in log risk for one s.d. of a term

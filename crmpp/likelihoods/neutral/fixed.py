@@ -6,7 +6,7 @@ from jax import Array
 
 from crmpp.levy import Levy
 from crmpp.likelihoods.neutral.orders import log_marked_integrals, sample_marked, split_by_time
-from crmpp.likelihoods.neutral.prior import HazardPrior
+from crmpp.likelihoods.neutral.prior import HazardPrior, survivors_risk
 from crmpp.likelihoods.neutral.ties import log_tied_integrals, sample_tied
 from crmpp.numerics.arrays import Numeric, real
 from crmpp.numerics.gamma import log_gamma
@@ -16,7 +16,7 @@ from crmpp.observations.survival import SurvivalData
 
 def _tilted(prior: HazardPrior, times: EventTimes, at_risk: Array) -> Levy:
     """The intensity at each time, tilted by the risk of those who survive it."""
-    return prior.local(times.time, times.stratum).tilt(jnp.where(times.count > 0, at_risk[times.position], 1.0))
+    return prior.local(times.time, times.stratum).tilt(survivors_risk(times, at_risk))
 
 
 def _total(times: EventTimes, terms: Array) -> Array:

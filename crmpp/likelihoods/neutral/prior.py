@@ -11,6 +11,7 @@ from crmpp.levy.local import LocalLevy, levy_at
 from crmpp.numerics import laws
 from crmpp.numerics.arrays import Numeric, leading, pytree, real, static
 from crmpp.numerics.prefix import prefix_sum, signed_prefix_sum
+from crmpp.observations.deaths import EventTimes
 from crmpp.observations.risk_sets import RiskSets
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
@@ -62,6 +63,11 @@ def risk_sums(sets: RiskSets, risk: Array | None) -> Array:
     """The total risk of the risk set after each change."""
     changes = real(sets.change) if risk is None else sets.change * risk[sets.row]
     return jnp.maximum(signed_prefix_sum(changes), 0.0) if sets.cancels else prefix_sum(changes)
+
+
+def survivors_risk(times: EventTimes, at_risk: Array) -> Array:
+    """The total risk of those who survive each event time, and 1 for padding."""
+    return jnp.where(times.count > 0, at_risk[times.position], 1.0)
 
 
 def risk_at(sets: RiskSets, at_risk: Array, times: Array) -> Array:

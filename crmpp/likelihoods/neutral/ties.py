@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.scipy.special import gammaln
 
 from crmpp.levy.base import NearGamma
-from crmpp.likelihoods.neutral.prior import HazardPrior
+from crmpp.likelihoods.neutral.prior import HazardPrior, survivors_risk
 from crmpp.numerics.arrays import real, replaced
 from crmpp.numerics.gamma import log_gamma
 from crmpp.numerics.loops import anywhere, open_uniform
@@ -25,6 +25,7 @@ from crmpp.observations.deaths import TiedDeaths
 _LOG_SINHC = (1 / 24, -1 / 2880, 1 / 181440)  # coefficients of z², z⁴ and z⁶ in log [sinh(z/2) / (z/2)]
 _LAST_TERM = 2e-6  # the first term left out is then below 1e-7
 _NARROW = 64
+_KNOTS = (-20, -9, -4, -1.5, 0.75, 2.5, 4.5, 10)  # few, because two or more deaths make the left tail fall fast
 
 
 class _Series(NamedTuple):
@@ -35,7 +36,7 @@ class _Series(NamedTuple):
     accurate: Array
 
 
-def _sum_by_time(values: Array, slot: Array, size: int) -> Array:
+def sum_by_time(values: Array, slot: Array, size: int) -> Array:
     """Sum a chunk's deaths, along the last axis, into its times."""
     return jnp.moveaxis(jax.ops.segment_sum(jnp.moveaxis(values, -1, 0), slot, size), 0, -1)
 
@@ -44,7 +45,7 @@ def _series(form: NearGamma, ties: TiedDeaths, survivors: Array, log_risk: Array
     count = real(ties.times.count)
     risk = jnp.exp(log_risk)
     terms = ties.weight[:, None] * jnp.stack([log_risk, risk, risk**2, risk**4, risk**6], 1)
-    sums = jax.vmap(_sum_by_time, (0, 0, None), 1)(terms, ties.slot, count.shape[1])
+    sums = jax.vmap(sum_by_time, (0, 0, None), 1)(terms, ties.slot, count.shape[1])
     shape, rate = jnp.maximum(count, 2) - form.discount, survivors + sums[1] / 2 + form.rate
     positive = rate > 1e-3
     rate = jnp.where(positive, rate, 1.0)
@@ -67,16 +68,16 @@ def _series(form: NearGamma, ties: TiedDeaths, survivors: Array, log_risk: Array
 def _panels(prior: HazardPrior, chunk: TiedDeaths, survivors: Array, log_risk: Array) -> Panels:
     """Quadrature in log z for the times of one chunk."""
     levy, count = prior.local(chunk.times.time, chunk.times.stratum), chunk.times.count
-    survivors = jnp.where(count == 0, 1.0, survivors)
 
     def log_function(log_z: Array) -> Array:
         deaths = chunk.weight * log_one_minus_exp_exp(log_z[..., chunk.slot] + log_risk)
         filler = jnp.where(count == 0, 2 * log_z, 0.0)
         tilt = survivors * jnp.exp(jnp.minimum(log_z, 70.0))
-        return levy.log_increment_density(log_z) - tilt + _sum_by_time(deaths, chunk.slot, len(count)) + filler
+        return levy.log_increment_density(log_z) - tilt + sum_by_time(deaths, chunk.slot, len(count)) + filler
 
-    dying = _sum_by_time(chunk.weight * jnp.exp(log_risk), chunk.slot, len(count))
-    return Panels(log_function, knots_around_peak(log_function, jnp.log((count + 1) / (survivors + dying / 2 + 1))))
+    dying = sum_by_time(chunk.weight * jnp.exp(log_risk), chunk.slot, len(count))
+    start = jnp.log((count + 1) / (survivors + dying / 2 + 1))
+    return Panels(log_function, knots_around_peak(log_function, start, _KNOTS))
 
 
 def _mend(series: Array, accurate: Array, exact: Callable[..., Array], ties: TiedDeaths, *inputs: Array) -> Array:
@@ -104,7 +105,7 @@ def _mend(series: Array, accurate: Array, exact: Callable[..., Array], ties: Tie
 
 
 def _inputs(prior: HazardPrior, ties: TiedDeaths, at_risk: Array, log_risk: Array) -> tuple[_Series, Array, Array]:
-    survivors, own = at_risk[ties.times.position], jnp.where(ties.weight > 0, log_risk[ties.row], 0.0)
+    survivors, own = survivors_risk(ties.times, at_risk), jnp.where(ties.weight > 0, log_risk[ties.row], 0.0)
     form = prior.local(ties.times.time, ties.times.stratum).near_gamma
     if form is None:
         ones = jnp.ones_like(survivors)

@@ -41,15 +41,15 @@ class SurvivalFit(Fit):
     baseline: Baseline
 
     def __getattr__(self, name: str) -> Any:
-        # A very large baseline is drawn only when something first needs it.
+        # A deferred baseline is drawn only when something first needs it.
         if name == "baseline" and "_draw_baseline" in vars(self):
             self.baseline = self._draw_baseline()
             del self._draw_baseline
         return object.__getattribute__(self, name)
 
-    def defer_baseline(self, draw: Callable[[], Baseline]) -> None:
+    def defer_baseline(self, draw: Callable[[], Baseline], is_small: bool) -> None:
         del self.baseline
-        self._draw_baseline = draw
+        self._draw_baseline, self._summarises_baseline = draw, is_small
 
     def __getstate__(self) -> dict[str, Any]:
         return {"baseline": self.baseline} | vars(self)
@@ -295,7 +295,7 @@ class SurvivalFit(Fit):
     def quantities(self) -> xr.Dataset:
         subjects = self.sample.subjects
         parts = {str(name): draws for name, draws in self.posterior.items() if name != "log_frailty"}
-        if "baseline" in vars(self) and subjects.num_strata <= 20:
+        if ("baseline" in vars(self) or self._summarises_baseline) and subjects.num_strata <= 20:
             times = subjects.event_times[subjects.event] if subjects.event.any() else subjects.end
             at = self._as_times(np.unique(np.quantile(times, [0.1, 0.3, 0.5, 0.7, 0.9], method="lower")))
             parts["survival"] = self.survival(at)
