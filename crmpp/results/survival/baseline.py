@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -14,13 +14,19 @@ Classes = Callable[[Host], Host]
 
 def pick(values: Host, index: Host) -> Host:
     """`values[d, index[d, ...]]` for each draw d. Either array may have a single row that all draws share."""
-    return values[:, index[0]] if len(index) == 1 else values[np.arange(len(values))[:, None], index]
+    if len(index) == 1:
+        return values.take(index[0], 1)
+    return values.reshape(-1, *values.shape[2:]).take(index + values.shape[1] * np.arange(len(values))[:, None], 0)
 
 
 def count_below(ordered: Host, points: Host, inclusive: bool = True) -> Host:
     """`numpy.searchsorted`, row by row."""
+    side: Literal["left", "right"] = "right" if inclusive else "left"
     if len(ordered) == 1:
-        return np.searchsorted(ordered[0], points, "right" if inclusive else "left")
+        return np.searchsorted(ordered[0], points, side)
+    if points.shape[1] >= 64:  # enough to pay for a call on each row
+        rows = zip(ordered, np.broadcast_to(points, (len(ordered), points.shape[1])), strict=True)
+        return np.array([row.searchsorted(some, side) for row, some in rows])
     size, flat = ordered.shape[1], np.ascontiguousarray(ordered).ravel()
     offset = np.arange(len(ordered))[:, None] * size - 1
     count, compare = np.zeros((len(ordered), points.shape[1]), np.intp), np.less_equal if inclusive else np.less

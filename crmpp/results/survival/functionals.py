@@ -4,12 +4,14 @@ Each function takes a baseline and a stratum, and returns a function of risks sh
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from crmpp.numerics.arrays import Host
-from crmpp.results.survival.baseline import Baseline, Classes, Polyline, count_below, pick
+from crmpp.results.survival.baseline import Baseline, Classes, Polyline, pick
+from crmpp.results.survival.segments import Segments, Stretches
 from crmpp.results.survival.smooth import MixtureBaseline
 
 Curves: TypeAlias = tuple[Callable[[Host], Host], int]
@@ -30,8 +32,8 @@ def _by_class(risks: Host, values: Host) -> Host:
 
 def _mean_decay(drop: Host) -> Host:
     """(1 - e^-drop) / drop."""
-    drop = np.maximum(drop, 1e-300)
-    return -np.expm1(-drop) / drop
+    fall = np.minimum(-drop, -1e-300)
+    return np.expm1(fall) / fall
 
 
 def survival(baseline: Baseline, stratum: int, times: Host) -> Curves:
@@ -50,40 +52,18 @@ def hazard(baseline: Baseline, stratum: int, times: Host) -> Curves:
     return lambda risks: _by_class(risks, values), values[0].size
 
 
-class _Segments:
-    """The path's segments up to each of `times`: some whole ones, and then part of one more."""
-
-    def __init__(self, baseline: Baseline, stratum: int, times: Host, classes: Classes | None) -> None:
-        nodes = np.sort(np.pad(baseline.nodes(stratum), ((0, 0), (1, 0))))
-        needed = count_below(nodes, times.max(keepdims=True)[None] * (1 + 1e-9)).max()
-        line = baseline.polyline(nodes[:, : max(needed, 2)], stratum, classes)
-        self.last = np.maximum(count_below(line.times, times[None] * (1 + 1e-10)) - 1, 0)
-        self.whole = np.diff(line.times), line.values[:, :-1], np.diff(line.values, axis=1)
-        reached = pick(line.values, self.last)
-        self.part = times - pick(line.times, self.last), reached, baseline.cumulative(times, stratum, classes) - reached
-        self.size = line.values[0].size + reached[0].size
-
-    def total(self, term: Callable[[Host, Host, Host], Host]) -> Host:
-        """Σ term(duration, Z at the start, rise of Z), along the last axis."""
-        whole = term(*self.whole)
-        totals = np.concatenate([np.zeros((*whole.shape[:-1], 1)), whole.cumsum(-1)], -1)
-        index = self.last.reshape(len(self.last), *(1,) * (whole.ndim - 2), -1)
-        return np.take_along_axis(totals, index, -1) + term(*self.part)
+def _summed(term: Callable[[Host, Stretches], Host], segments: Segments) -> Curves:
+    return lambda risks: segments.total(partial(term, risks)), segments.size
 
 
 def incidence(baseline: Baseline, stratum: int, times: Host, classes: Classes | None) -> Curves:
-    """Those who leave in a segment are shared among the classes in proportion to the rise of w Z."""
-    segments = _Segments(baseline, stratum, times, classes)
+    """Those who leave in a stretch are shared among the classes in proportion to the rise of w Z."""
 
-    def curves(risks: Host) -> Host:
-        def term(duration: Host, start: Host, rise: Host) -> Host:
-            return (np.exp(-_weighted(risks, start)) * _mean_decay(_weighted(risks, rise)))[:, :, None] * _by_class(
-                risks, rise
-            )
+    def term(risks: Host, each: Stretches) -> Host:
+        leaving = np.exp(_weighted(risks, -each.start)) * _mean_decay(_weighted(risks, each.rise))
+        return leaving[:, :, None] * _by_class(risks, each.rise)
 
-        return segments.total(term)
-
-    return curves, segments.size
+    return _summed(term, Segments(baseline, stratum, times, classes))
 
 
 def cumulative_hazard(baseline: Baseline, stratum: int, times: Host, classes: Classes | None) -> Curves:
@@ -91,29 +71,21 @@ def cumulative_hazard(baseline: Baseline, stratum: int, times: Host, classes: Cl
     if isinstance(baseline, MixtureBaseline):
         values = baseline.cumulative(times, stratum, classes)
         return lambda risks: _by_class(risks, values), values[0].size
-    segments = _Segments(baseline, stratum, times, classes)
 
-    def curves(risks: Host) -> Host:
-        def term(duration: Host, start: Host, rise: Host) -> Host:
-            jumps = rise * (duration == 0)[..., None]
-            return _mean_decay(_weighted(risks, jumps))[:, :, None] * _by_class(risks, rise)
+    def term(risks: Host, each: Stretches) -> Host:
+        return _mean_decay(_weighted(risks, each.jump))[:, :, None] * _by_class(risks, each.rise)
 
-        return segments.total(term)
-
-    return curves, segments.size
+    return _summed(term, Segments(baseline, stratum, times, classes))
 
 
 def restricted_mean(baseline: Baseline, stratum: int, times: Host) -> Curves:
-    """∫ S from 0, in closed form on each segment."""
-    segments = _Segments(baseline, stratum, times, None)
+    """∫ S from 0."""
 
-    def curves(risks: Host) -> Host:
-        def term(duration: Host, start: Host, rise: Host) -> Host:
-            return duration[:, None] * np.exp(-_weighted(risks, start)) * _mean_decay(_weighted(risks, rise))
+    def term(risks: Host, each: Stretches) -> Host:
+        alive = np.exp(_weighted(risks, -each.start_by_area)) * _mean_decay(_weighted(risks, each.rise))
+        return each.duration[:, None, :, 0] * alive
 
-        return segments.total(term)
-
-    return curves, segments.size
+    return _summed(term, Segments(baseline, stratum, times, None))
 
 
 def first_passage(times: Host, depth_at: Callable[[Host], Host], target: Host) -> tuple[Host, Host]:
