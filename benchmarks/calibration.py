@@ -4,7 +4,9 @@ Each family gives, for every replicate, the true values of a few quantities and 
 sampler is right, the truths' ranks are uniform. Chi-squared tests of that are corrected by Bonferroni's method.
 """
 
+import multiprocessing
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -16,10 +18,15 @@ from scipy import stats
 import crmpp
 from benchmarks.support import show
 from crmpp import kernels, levy
+from crmpp.fit import hazard
+from crmpp.fit.common import Layout
+from crmpp.fit.smooth import bumps
 from crmpp.infer import chains
+from crmpp.infer.workers import cores
 from crmpp.observations import survival
 
-REPLICATES, DRAWS, LEVEL = 200, 99, 0.01
+REPLICATES, STREAMS, DRAWS, LEVEL = 200, 4, 99, 0.01
+_QUICK = ("marks", "planted error")  # these get ten times the replicates
 SCALE = 0.5  # of the priors on standardised coefficients and on the frailty's s.d.
 
 
@@ -133,6 +140,36 @@ def mixture(rng, family):
     )
 
 
+def default_hazard(rng):
+    """The default prior is centred on the data, so here its centring is held fixed.
+
+    The true curve comes from the prior's plain program, which the default sampler does not run.
+    """
+    rows, grid, x = 100, np.linspace(0, 1, 2001), stats.zscore(rng.normal(size=100))
+    options = {"covariates": "x", "prior": crmpp.MixturePrior(coefficient_scale=SCALE), "chains": 1, "progress": False}
+
+    def read(fit):
+        return fit.hazard([0.1, 0.6], new={"x": [0.0]}), fit.coefficients
+
+    with (
+        mock.patch.object(bumps, "choose_warp", lambda _: bumps.Warp(0.0, 1 / np.expm1(1.3), 1.3)),
+        mock.patch.object(hazard._Problem, "totals", lambda _: (np.array(50.0), np.array(40.0))),
+        mock.patch.object(Layout, "event_centres", lambda _: np.zeros((1, 1, 1))),
+    ):
+        stop = rng.uniform(0.5, 1, rows)
+        truth = crmpp.fit_hazard(
+            {"x": x}, time=stop, event=True, prior_only=True, draws=1, seed=rng.integers(2**31), **options
+        )
+        cumulative, risk = (
+            truth.cumulative_hazard(grid, new={"x": [0.0]}).values.ravel(),
+            np.exp(truth.coefficients.item() * x),
+        )
+        event_time = np.interp(rng.exponential(size=rows) / risk, cumulative, grid, right=np.inf)
+        outcome = {"time": np.minimum(event_time, stop), "event": event_time <= stop}
+        fit = crmpp.fit_hazard({"x": x}, **outcome, draws=8 * DRAWS, seed=rng.integers(2**31), **options)
+    return np.concatenate([each.values.ravel() for each in read(truth)]), thinned(*read(fit))
+
+
 def spatial(rng):
     """The total's prior is improper, so this ranks the density of places, given their number."""
     (places, weights), at = gamma_measure(rng, 5.0, 1.0, np.zeros(2), np.ones(2)), np.array([[0.2, 0.3], [0.9, 0.6]])
@@ -173,13 +210,20 @@ def off_by_one(rng):
 
 FAMILIES = {name: partial(neutral, family=name) for name in ("marks", "Cox", "frailty")}
 FAMILIES |= {name: partial(mixture, family=name) for name in ("NUTS", "Gibbs", "interval censoring", "panel counts")}
-FAMILIES |= {"spatial": spatial, "planted error": off_by_one}
+FAMILIES |= {"default hazard": default_hazard, "spatial": spatial, "planted error": off_by_one}
 
 
-def least_p_value(family, replicates):
+def rank_stream(name, stream):
+    warnings.simplefilter("ignore")
+    rng, replicates = np.random.default_rng([2027, stream]), REPLICATES * (10 if name in _QUICK else 1) // STREAMS
+    # Ranks need no more than the draws asked for, so chains are not extended.
+    with mock.patch.object(chains, "MOST_THINNING", 1):
+        return [(draws < truth).sum(0) for truth, draws in (FAMILIES[name](rng) for _ in range(replicates))]
+
+
+def least_p_value(ranks):
     """Of the rank tests for shape and for location, already multiplied by their number."""
-    rng = np.random.default_rng(2027)
-    ranks = np.array([(draws < truth).sum(0) for truth, draws in (family(rng) for _ in range(replicates))]).T
+    replicates = ranks.shape[1]
     shape = [stats.chisquare(np.bincount(each // 10, minlength=10)).pvalue for each in ranks]
     location = 2 * stats.norm.sf(
         np.abs(ranks.mean(1) - DRAWS / 2) * np.sqrt(replicates / stats.randint(0, DRAWS + 1).var())
@@ -188,14 +232,14 @@ def least_p_value(family, replicates):
 
 
 def main(*names):
-    warnings.simplefilter("ignore")
     rows = []
-    # Ranks need no more than the draws asked for, so chains are not extended.
-    with mock.patch.object(chains, "MOST_THINNING", 1):
-        for name in names or FAMILIES:
-            replicates = REPLICATES * (10 if name in ("marks", "planted error") else 1)
-            p = least_p_value(FAMILIES[name], replicates)
-            rows.append({"family": name, "replicates": replicates, "p": p, "uniform": p > LEVEL / len(FAMILIES)})
+    with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
+        streams = {name: pool.map(partial(rank_stream, name), range(STREAMS)) for name in names or FAMILIES}
+        for name, parts in streams.items():
+            ranks = np.concatenate(list(parts)).T
+            p = least_p_value(ranks)
+            rows.append({"family": name, "replicates": ranks.shape[1], "p": p, "uniform": p > LEVEL / len(FAMILIES)})
+            print(rows[-1], flush=True)
     show("Rank tests", rows)
     if any(row["uniform"] == (row["family"] == "planted error") for row in rows):
         raise SystemExit("Calibration failed.")

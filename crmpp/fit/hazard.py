@@ -10,6 +10,7 @@ import numpy as np
 from crmpp.fit.chosen import fit_chosen, sample_by
 from crmpp.fit.common import Layout, check_method, flat, read_settings
 from crmpp.fit.smooth import bumps
+from crmpp.fit.smooth.nodes import choose_nodes, rounding_step, share_to_nodes, tabulate, tabulate_rounded
 from crmpp.fit.smooth.samplers import Alternating, GuidedSampler, OnNodes, OnRows, run_guided
 from crmpp.frames.design import Design, take
 from crmpp.frames.subjects import Subjects, read_subjects
@@ -18,7 +19,7 @@ from crmpp.kernels import Kernel
 from crmpp.kernels.tabulated import Separable
 from crmpp.levy.local import as_pytree
 from crmpp.measures.measure import Measure
-from crmpp.models.mixture import Binned, Chosen, HazardInputs, HazardRows, Smooth, hazard_model
+from crmpp.models.mixture import Binned, Chosen, CurveInputs, HazardInputs, HazardRows, Smooth, hazard_model
 from crmpp.models.priors import MixturePrior, is_program, needs_kernel, settle
 from crmpp.numerics.arrays import Host, replaced
 from crmpp.observations.checks import require_memory
@@ -28,15 +29,6 @@ from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.smooth import MixtureBaseline
 
 EVENTS_TO_ALTERNATE = 30  # for each term; with fewer, a coefficient's conditional law is too far from normal
-
-
-def _on_nodes(position: Host, values: Host, group: Host, shape: tuple[int, int]) -> Host:
-    """Share each value between the two nodes around its position."""
-    node = np.minimum(position.astype(np.intp), shape[1] - 2)
-    upper, index = values * (position - node), group * np.intp(shape[1]) + node
-    return (np.bincount(index, values - upper, np.prod(shape)) + np.bincount(index + 1, upper, np.prod(shape))).reshape(
-        shape
-    )
 
 
 class _Problem:
@@ -103,27 +95,11 @@ class _Problem:
         )
 
     def fit_smooth(self, method: str) -> SurvivalFit:
-        subjects, layout = self.subjects, self.layout
-        warp = bumps.choose_warp(subjects)
-        cells, times = (
-            bumps.place_bumps(warp, bumps.choose_width(warp, subjects)),
-            {
-                name: t - warp.offset
-                for name in ("time", "entry", "upper")
-                if (t := getattr(self.rows, name)) is not None
-            },
-        )
-        require_memory(
-            3 * layout.num_groups * len(cells.locations) * self.settings.chains * self.settings.draws,
-            "The draws",
-            "Merge strata.",
-        )
-        nodes = bumps.choose_nodes(warp, np.concatenate([t[np.isfinite(t)] for t in times.values()]), self.events)
-        positions = {
-            name: np.where(np.isfinite(t), np.interp(t, nodes, np.arange(len(nodes))), t) for name, t in times.items()
-        }
-        tables = bumps.tabulate(cells, nodes)
+        layout, warp = self.layout, bumps.choose_warp(self.subjects)
+        cells, draws = bumps.place_bumps(warp), self.settings.chains * self.settings.draws
+        require_memory(3 * layout.num_groups * len(cells.locations) * draws, "The draws", "Merge strata.")
         curve = bumps.prior_curve(cells, *self.totals())
+        rows, kernel, notes = self._tabulated(warp, cells, wants_exact=method == "gibbs")
         # Centring on the events keeps the coefficients from being correlated with the baseline's level.
         centres = None if self.design is None else layout.event_centres()
 
@@ -139,20 +115,34 @@ class _Problem:
         def watch(sites: dict[str, Host]) -> Host:
             return build(Run(sites, {}, {})).monitored()
 
-        inputs = HazardInputs(
-            replaced(self.rows, **positions), layout.regression(centres), self.prior, Smooth(curve, tables)
-        )
-        if method == "gibbs":
-            inputs = replaced(inputs, rows=replaced(self.rows, **times), mixture=Smooth(curve, cells.kernel))
+        inputs = HazardInputs(rows, layout.regression(centres), self.prior, Smooth(curve, kernel))
         if method == "auto":
             run = run_guided(*self._fastest(inputs), inputs, self.settings, watch)
-            run.notes["method"] = "hmc"
         else:
             run = sample_by(method, hazard_model, inputs, self.settings, self.events, watch)
-        run.notes.update({} if method == "gibbs" else {"num_nodes": len(nodes)})
-        return build(run)
+        return build(run._replace(notes={"method": "hmc"} | notes | run.notes))
 
-    def _fastest(self, inputs: HazardInputs) -> tuple[GuidedSampler, Any]:
+    def _tabulated(
+        self, warp: bumps.Warp, cells: bumps.Bumps, wants_exact: bool
+    ) -> tuple[HazardRows, Kernel, dict[str, Any]]:
+        """The rows with their times as node numbers, the kernel's tables, and what a fit should record of them."""
+        subjects, step = self.subjects, rounding_step(warp, self.subjects)
+        times = {
+            name: t - warp.offset for name in ("time", "entry", "upper") if (t := getattr(self.rows, name)) is not None
+        }
+        if wants_exact and step is None:
+            return replaced(self.rows, **times), cells.kernel, {}
+        nodes = choose_nodes(warp, np.concatenate([t[np.isfinite(t)] for t in times.values()]), self.events)
+        positions = {
+            name: np.where(np.isfinite(t), np.interp(t, nodes, np.arange(len(nodes))), t) for name, t in times.items()
+        }
+        rows, notes = replaced(self.rows, **positions), {"num_nodes": len(nodes)}
+        if step is None:
+            return rows, tabulate(cells, nodes), notes
+        tables = tabulate_rounded(cells, nodes, subjects.time[subjects.event] - warp.offset, step, times["time"].max())
+        return rows, tables, notes | {"rounding_step": step}
+
+    def _fastest(self, inputs: CurveInputs) -> tuple[GuidedSampler, Any]:
         subjects = self.subjects
         if subjects.cluster is not None or subjects.upper is not None or subjects.count is not None:
             return OnRows(), inputs
@@ -163,12 +153,12 @@ class _Problem:
             return Alternating(), (inputs, self._binned(inputs))
         return OnRows(), inputs
 
-    def _binned(self, inputs: HazardInputs) -> Binned:
+    def _binned(self, inputs: CurveInputs) -> Binned:
         rows, (curve, tables) = inputs.rows, inputs.mixture
 
         def on_nodes(position: Host, values: Host) -> Host:
             shape = self.layout.num_groups, len(tables.values)
-            return _on_nodes(np.broadcast_to(position, values.shape), values, self.layout.group, shape).reshape(
+            return share_to_nodes(np.broadcast_to(position, values.shape), values, self.layout.group, shape).reshape(
                 *self.groups, -1
             )
 
@@ -241,5 +231,5 @@ def fit_hazard(
         is_smooth = kernel is None and subjects.mark is None and not needs_kernel(prior)
         fit = problem.fit_smooth(method) if is_smooth else problem.fit_chosen(kernel, method)
     if not prior_only:
-        fit.check()
+        fit.warn_of_problems()
     return fit

@@ -22,6 +22,7 @@ from crmpp.models.intensity import Effects, GriddedInputs, PatternInputs, gridde
 from crmpp.models.mixture import Chosen, Smooth
 from crmpp.models.priors import MixturePrior, is_program, needs_kernel, settle
 from crmpp.models.regression import Regression
+from crmpp.models.scales import Scales
 from crmpp.numerics.arrays import Host, bucket, positive, replaced
 from crmpp.observations.checks import require_memory
 from crmpp.observations.window import Window, clipped_cells
@@ -63,7 +64,7 @@ class _Problem:
         sums = np.array([at_points[pattern.type == code].sum(0) for code in range(len(pattern.counts))])
         return Effects(Regression(x.T[None], None, self.stretch, len(sums), 0), sums)
 
-    def pattern_inputs(self, mixture: Smooth | Chosen, method: str, num_nodes: int) -> PatternInputs:
+    def pattern_inputs(self, mixture: Smooth[Scales] | Chosen, method: str, num_nodes: int) -> PatternInputs:
         pattern, window = self.pattern, Window(self.pattern.region.shape, num_nodes)
         coordinates, size = (
             pattern.points if window.dimension > 1 else pattern.points[:, 0],
@@ -219,5 +220,5 @@ def fit_intensity(
             else problem.fit_chosen(kernel, method)
         )
     if not prior_only:
-        fit.check()
+        fit.warn_of_problems()
     return fit

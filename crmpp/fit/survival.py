@@ -222,6 +222,5 @@ def fit_survival(
         fit.defer_baseline(lambda: problem.baseline(sites), problem.is_small)
     else:
         fit.baseline = problem.baseline(sites)
-    if run.notes["method"] in ("nuts", "hmc"):
-        fit.check()
+    fit.warn_of_problems()
     return fit

@@ -39,10 +39,14 @@ class Tabulated(Kernel):
         return matmul(table, pieces.weights.T), () if pieces.stratum is None else (pieces.stratum,)
 
     def mix(self, t: Numeric, pieces: Pieces) -> Array:
+        if pieces.weights is None:
+            return super().mix(t, pieces)
         table, columns = self._mixed(self.values, pieces)
         return self._interpolate(table, t, *columns)
 
     def mix_integral(self, low: Numeric, high: Numeric, pieces: Pieces) -> Array:
+        if pieces.weights is None:
+            return super().mix_integral(low, high, pieces)
         table, columns = self._mixed(self.integrals, pieces)
         return self._interpolate(table, high, *columns) - self._interpolate(table, low, *columns)
 

@@ -19,6 +19,7 @@ from crmpp.likelihoods.poisson import PoissonProcess
 from crmpp.models.mixture import Chosen, Smooth, record_mixture
 from crmpp.models.priors import MixturePrior, settle
 from crmpp.models.regression import Regression
+from crmpp.models.scales import Scales
 from crmpp.numerics.arrays import Host, pytree, replaced, static
 from crmpp.observations.window import Window
 
@@ -39,7 +40,7 @@ class Effects(NamedTuple):
 class GriddedInputs(NamedTuple):
     """`reach` is each cell's kernel integrated over the window, and `volumes` each node's share of the window."""
 
-    mixture: Smooth
+    mixture: Smooth[Scales]
     prior: Any
     design: Separable
     counts: Host
@@ -70,7 +71,7 @@ class PatternInputs:
     The Gibbs sampler needs `linear`, a likelihood linear in the measure.
     """
 
-    mixture: Smooth | Chosen
+    mixture: Smooth[Scales] | Chosen
     prior: Any
     points: Host
     window: Window

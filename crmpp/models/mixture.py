@@ -1,6 +1,6 @@
 """The programs of `fit_hazard`."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpyro
@@ -21,6 +21,7 @@ from crmpp.models.scales import Scales
 from crmpp.numerics.arrays import Host, Numeric, Shape, pytree, real, static
 
 DEFAULT_MASS = 6.0
+Default = TypeVar("Default", bound=Curve | Scales)
 
 
 @pytree
@@ -98,30 +99,36 @@ class Chosen:
             return kernel, sample_measure("mu", levy, base, num_cells=num_cells, num_jumps=prior.num_jumps)
 
 
-class Smooth(NamedTuple):
+class Smooth(NamedTuple, Generic[Default]):
     """The default prior, with its kernel."""
 
-    prior: Curve | Scales
+    prior: Default
     kernel: Any
 
     def sample(self, prior: MixturePrior) -> tuple[Kernel, Measure]:
         return self.kernel, self.prior.sample()
 
 
+Mixture = TypeVar("Mixture", bound=Smooth[Any] | Chosen)
+
+
 @pytree
-class HazardInputs:
+class HazardInputs(Generic[Mixture]):
     rows: HazardRows
     regression: Regression
     prior: Any
-    mixture: Smooth | Chosen
+    mixture: Mixture
 
 
-def record_mixture(mixture: Smooth | Chosen, kernel: Kernel, measure: Measure) -> None:
+CurveInputs: TypeAlias = HazardInputs[Smooth[Curve]]
+
+
+def record_mixture(mixture: Smooth[Any] | Chosen, kernel: Kernel, measure: Measure) -> None:
     """The sites from which a fit is made. The default prior's kernel and locations are known already."""
     numpyro.deterministic("_mixture", measure.log_weights if isinstance(mixture, Smooth) else (kernel, measure))
 
 
-def hazard_model(inputs: HazardInputs) -> None:
+def hazard_model(inputs: HazardInputs[Any]) -> None:
     prior = settle(inputs.prior, MixturePrior)
     kernel, measure = inputs.mixture.sample(prior)
     record_mixture(inputs.mixture, kernel, measure)
@@ -134,7 +141,7 @@ def hazard_model(inputs: HazardInputs) -> None:
 class Binned:
     """The sufficient statistics of exact and right-censored rows, given the coefficients. The kernel is `Separable`."""
 
-    mixture: Smooth
+    mixture: Smooth[Curve]
     counts: Host
     exposure: Host | Array
 

@@ -91,11 +91,13 @@ class Fit(ABC):
         return found + self.notes.get("inaccuracies", [])
 
     def check(self) -> None:
-        """Record whether the chains have converged, unless the sampler has, and warn of any problem."""
-        if "converged" not in self.notes:
-            self.notes["converged"] = has_converged(self.monitored())
+        """Record whether the chains have converged, and warn of any problem."""
+        self.notes["converged"] = has_converged(self.monitored())
+        self.warn_of_problems()
+
+    def warn_of_problems(self) -> None:
         if problems := self.problems():
-            warnings.warn(f"Do not rely on this fit yet: {'; '.join(problems)}.", ConvergenceWarning, stacklevel=4)
+            warnings.warn(f"Do not rely on this fit yet: {'; '.join(problems)}.", ConvergenceWarning, stacklevel=3)
 
     def summary(self, prob: float = 0.95) -> pd.DataFrame:
         """Means, intervals, ESS and R-hat of `quantities()`, with each coefficient's ratio and its interval."""

@@ -7,7 +7,7 @@ from scipy import integrate, stats
 
 import crmpp
 from crmpp import kernels, levy
-from crmpp.fit.smooth import bumps
+from crmpp.fit.smooth import nodes
 from tests.fits.cases import COX, SURVIVAL, arguments, assert_agree, competing, converged, in_r_order, moments
 from tests.support import assert_mean, reference, some_long
 
@@ -102,7 +102,7 @@ def test_gibbs_cells_and_atoms_agree():
 @pytest.mark.long
 def test_default_sampler_agrees_with_gibbs_on_exact_times(monkeypatch):
     """The default shares events out to nodes and alternates its updates. Gibbs does neither."""
-    monkeypatch.setattr(bumps, "FEWEST_NODES", 64)
+    monkeypatch.setattr(nodes, "FEWEST_NODES", 64)
     options = VETERAN | {"covariates": "karno", "chains": 2, "draws": 1500}
     default, exact = crmpp.fit_hazard(**options), crmpp.fit_hazard(**options, method="gibbs")
     assert default.notes["num_nodes"] == 64
@@ -146,3 +146,31 @@ def test_continuous_marks_and_a_prior_on_the_kernel():
         0.0,
         chains=True,
     )
+
+
+@pytest.mark.long
+def test_guided_sampler_agrees_with_nuts_on_the_plain_program():
+    options = {"data": crmpp.datasets.gehan(), "time": "time", "event": "event", "strata": "treat", "progress": False}
+    guided, plain = (crmpp.fit_hazard(**options, method=method, draws=3000) for method in ("auto", "nuts"))
+    assert_agree(np.log(guided.hazard([2.0, 10.0, 20.0])), np.log(plain.hazard([2.0, 10.0, 20.0])))
+
+
+@pytest.mark.parametrize(
+    "hazard", [lambda t: 1.5 + 0 * t, lambda t: 1.5 + np.sin(5 * np.pi * t)], ids=["flat", "waves"]
+)
+def test_a_million_events_need_no_longer_chains(hazard):
+    edges, at = np.linspace(0, 1, 3001), np.linspace(0.1, 0.9, 9)
+    alive = np.exp(-integrate.cumulative_trapezoid(hazard(edges), edges, initial=0))
+    counts = np.random.default_rng(0).multinomial(1_300_000, -np.diff(alive, append=0))
+    time = np.append((edges[1:] + edges[:-1]) / 2, 1.0)
+    fit = converged(crmpp.fit_hazard(time=time, event=time < 1, weights=counts, progress=False))
+    assert fit.notes["thinning"] == 1
+    mean, sd = moments(fit.hazard(at))
+    np.testing.assert_array_less(np.abs(mean - hazard(at)), np.minimum(3.5 * sd, 0.05))
+
+
+def test_times_rounded_to_years_give_a_hazard_without_yearly_spikes():
+    years = np.arange(1.0, 14)
+    counts = np.round(-400_000 * np.diff(np.exp(-0.1 * np.arange(13)), append=0))
+    fit = crmpp.fit_hazard(time=years, event=years < 13, weights=counts, progress=False)
+    np.testing.assert_allclose(moments(fit.hazard([5.0, 5.5, 6.0, 6.5]))[0], 0.1, rtol=0.1)

@@ -13,9 +13,9 @@ from scipy import special, stats
 import crmpp
 from crmpp import levy
 from crmpp.distributions import FergusonKlass, FixedJump, NeutralToTheRight
-from crmpp.infer import LaplaceMetropolis
+from crmpp.infer import LaplaceMetropolis, independent
 from crmpp.observations import deaths
-from tests.fits.cases import moments
+from tests.fits.cases import assert_agree, moments
 from tests.support import assert_mean, reference, run_mcmc, some_long, standard_error
 
 GEHAN = crmpp.datasets.gehan().query("treat == '6-MP'")
@@ -229,3 +229,16 @@ def test_hyperparameters_can_have_priors():
     )
     assert_mean(np.log(fit.posterior["c"]), (weights * log_c).sum(), chains=True)
     assert_mean(np.log(fit.posterior["rate"]), (weights * log_rate).sum(), chains=True)
+
+
+def test_a_laplace_fit_is_used_only_where_it_meets_the_accuracy_rule(monkeypatch):
+    monkeypatch.setattr(independent, "COSTLY_VALUES", 0)
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=3000)})
+    frame["time"] = rng.exponential(np.exp(-0.5 * frame.x))
+    options = {"time": "time", "event": True, "covariates": "x", "progress": False}
+    normal = crmpp.fit_survival(frame, **options)
+    assert normal.notes["method"] == "laplace"
+    assert crmpp.fit_survival(frame[:12].assign(x=np.arange(12) < 1), **options).notes["method"] == "metropolis"
+    monkeypatch.undo()
+    assert_agree(normal.coefficients, crmpp.fit_survival(frame, **options).coefficients)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -7,7 +9,7 @@ from scipy import integrate
 
 import crmpp
 from crmpp.infer import chains
-from crmpp.results.survival import population
+from crmpp.results.survival import population, segments
 from tests.results.conftest import OPTIONS
 from tests.support import assert_mean
 
@@ -149,3 +151,28 @@ def test_unconverged_chains_sample_further_and_then_say_so(monkeypatch):
     with pytest.warns(crmpp.ConvergenceWarning, match="have not converged"):
         fit.check()
     assert "have not converged" in repr(fit)
+
+
+@pytest.mark.parametrize("quantity", ["rmst", "cumulative_hazard", "incidence"])
+def test_merging_slight_rises_meets_the_accuracy_rule(quantity, monkeypatch):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=1500), "cause": rng.integers(1, 3, 1500)})
+    frame["time"] = rng.exponential(np.exp(-frame.x))
+    fit = crmpp.fit_survival(frame, time="time", event=True, mark="cause", covariates="x", draws=50, progress=False)
+    ask = partial(getattr(fit, quantity), np.quantile(frame.time, [0.01, 0.5, 0.99, 1]), new={"x": [-2, 0, 2]})
+    merged = ask()
+    monkeypatch.setattr(segments, "MOST_UNMERGED_NODES", np.inf)
+    exact = ask()
+    assert (merged != exact).any()
+    assert (abs((merged - exact).mean(("chain", "draw"))) < 0.05 * exact.std(("chain", "draw"))).all()
+
+
+def test_a_prior_function_is_read_while_the_fit_is_made():
+    concentration = [1e6]
+
+    def prior():
+        return crmpp.SurvivalPrior(crmpp.levy.BetaProcess(1.0, concentration[0]), dist.Exponential(0.001))
+
+    fit = crmpp.fit_survival(**OPTIONS, covariates="karno", prior=prior, draws=100)
+    concentration[0] = 1.0
+    np.testing.assert_allclose(fit.survival(100.0, log_risk=[0.0]).mean(), np.exp(-0.1), rtol=0.01)

@@ -14,7 +14,7 @@ from scipy.special import softmax
 from crmpp.fit.smooth.guide import CORNERS, SIDES, Guide
 from crmpp.infer.workers import Workers
 from crmpp.models.curve import Curve, term_spreads
-from crmpp.models.mixture import HazardInputs
+from crmpp.models.mixture import CurveInputs
 from crmpp.numerics.arrays import Host
 
 _MIDDLES = CORNERS + SIDES / 2
@@ -88,13 +88,13 @@ def _chances(information: Host, score: Host) -> Host:
     return (1 - _EVEN_SHARE) * softmax(log_evidence + np.log(SIDES.prod(1))) + _EVEN_SHARE / len(SIDES)
 
 
-def blank_guide(inputs: HazardInputs) -> Guide:
+def blank_guide(inputs: CurveInputs) -> Guide:
     curve, x = inputs.mixture.prior, inputs.regression.x
     terms, beta = (*curve.mean.shape[:-1], len(curve.basis)), (inputs.regression.causes, 0 if x is None else x.shape[1])
     return Guide(*map(np.zeros, ((*terms, terms[-1]), terms, beta, (*beta, beta[-1]), len(SIDES), len(SIDES), 2)))
 
 
-def find_guide(log_likelihood: LogLikelihood, data: Any, inputs: HazardInputs, workers: Workers) -> Guide:
+def find_guide(log_likelihood: LogLikelihood, data: Any, inputs: CurveInputs, workers: Workers) -> Guide:
     """Steps in the curve and the coefficients by turns: for a flexible shape, and then for the likeliest."""
     curve, regression, cell = inputs.mixture.prior, inputs.regression, _FLEXIBLE
     shared, (_, terms, beta, root, *_) = workers.share((data, curve)), blank_guide(inputs)

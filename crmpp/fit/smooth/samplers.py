@@ -18,7 +18,7 @@ from crmpp.infer.target import Model, Target
 from crmpp.kernels.base import matmul
 from crmpp.measures.measure import Measure
 from crmpp.models.curve import Frame
-from crmpp.models.mixture import Binned, HazardInputs, binned_model, hazard_model
+from crmpp.models.mixture import Binned, CurveInputs, binned_model, hazard_model
 from crmpp.numerics.arrays import Host, real, replaced
 
 _UNIT_METRIC = Tuning(num_warmup=100, path_length=2.0, max_steps=64, target_accept_prob=0.88, is_standard=True)
@@ -62,7 +62,7 @@ class _Joint(GuidedSampler):
     def num_warmup(self) -> int:
         return self.tuning.num_warmup
 
-    def _target(self, data: HazardInputs | Binned, frame: Frame) -> Target:
+    def _target(self, data: CurveInputs | Binned, frame: Frame) -> Target:
         mixture = data.mixture._replace(prior=replaced(data.mixture.prior, frame=frame))
         return Target(self.model, (replaced(data, mixture=mixture),))
 
@@ -102,7 +102,7 @@ class OnRows(_Joint):
     tuning: Tuning = _LEARNT_METRIC
 
     @staticmethod
-    def log_likelihood(data: HazardInputs, weights: Array, beta: Array) -> Array:
+    def log_likelihood(data: CurveInputs, weights: Array, beta: Array) -> Array:
         log_risk = data.regression.linear_predictor(beta).ravel() if beta.size else None
         return data.rows.law(data.mixture.kernel, _measure(weights), log_risk).log_prob(data.rows.value).sum()
 
@@ -119,23 +119,23 @@ class OnNodes(_Joint):
         return data.law(_measure(weights)).log_prob(data.counts).sum()
 
 
-def _row_exposures(data: HazardInputs, weights: Array) -> Array:
+def _row_exposures(data: CurveInputs, weights: Array) -> Array:
     """Each row's expected events at log risk 0, shaped (cause, row)."""
     law = data.rows.law(data.mixture.kernel, _measure(weights), None)
     return law.exposures(data.rows.value, law.pieces._replace(weights=weights)).reshape(data.regression.causes, -1)
 
 
-def _given_coefficients(data: HazardInputs, binned: Binned, beta: Array) -> Binned:
+def _given_coefficients(data: CurveInputs, binned: Binned, beta: Array) -> Binned:
     """The cells' exposures come from the transpose of the linear map `_row_exposures`."""
     risk, ones = jnp.exp(data.regression.linear_predictor(beta)), jnp.ones(binned.exposure.shape)
     return replaced(binned, exposure=jax.grad(lambda weights: (risk * _row_exposures(data, weights)).sum())(ones))
 
 
-def _events(data: HazardInputs) -> Array:
+def _events(data: CurveInputs) -> Array:
     return real(data.rows.weights * data.rows.event).reshape(data.regression.causes, -1)
 
 
-def _update_coefficients(normals: Array, beta: Array, data: HazardInputs, weights: Array, root: Array) -> Array:
+def _update_coefficients(normals: Array, beta: Array, data: CurveInputs, weights: Array, root: Array) -> Array:
     """One Newton-Metropolis step for each cause, since the coefficients are nearly normal given the measure."""
     regression, exposures, events = data.regression, _row_exposures(data, weights), _events(data)
     precision = (data.prior.coefficient_scale * regression.stretch) ** -2.0
@@ -161,23 +161,23 @@ def _update_coefficients(normals: Array, beta: Array, data: HazardInputs, weight
 
 @dataclass(frozen=True)
 class Alternating(GuidedSampler):
-    """For such times with covariates. The curve and the coefficients take turns, so no gradient passes over the rows."""
+    """For such times with covariates. Curve and coefficients take turns, so HMC never passes over the rows."""
 
     @property
     def num_warmup(self) -> int:
         return OnNodes().num_warmup
 
     @staticmethod
-    def log_likelihood(data: tuple[HazardInputs, Binned], weights: Array, beta: Array) -> Array:
+    def log_likelihood(data: tuple[CurveInputs, Binned], weights: Array, beta: Array) -> Array:
         at_events = (_events(data[0]) * data[0].regression.linear_predictor(beta)).sum()
         return at_events + OnNodes.log_likelihood(_given_coefficients(*data, beta), weights, beta)
 
-    def start(self, key: Array, inputs: tuple[tuple[HazardInputs, Binned], Guide]) -> tuple[_State, Array]:
+    def start(self, key: Array, inputs: tuple[tuple[CurveInputs, Binned], Guide]) -> tuple[_State, Array]:
         (_, binned), guide = inputs
         return OnNodes().start(key, (binned, guide)), guide.beta
 
     def step(
-        self, key: Array, state: tuple[_State, Array], inputs: tuple[tuple[HazardInputs, Binned], Guide]
+        self, key: Array, state: tuple[_State, Array], inputs: tuple[tuple[CurveInputs, Binned], Guide]
     ) -> tuple[tuple[_State, Array], Record]:
         ((rows, binned), guide), (curve, beta) = inputs, state
         noise = jax.random.normal(key, (curve.noise_size + beta.size + len(beta),))
@@ -190,7 +190,7 @@ class Alternating(GuidedSampler):
 def run_guided(
     sampler: GuidedSampler,
     data: Any,
-    inputs: HazardInputs,
+    inputs: CurveInputs,
     settings: Settings,
     watch: Callable[[dict[str, Host]], Host],
 ) -> Run:
