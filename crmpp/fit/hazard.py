@@ -98,8 +98,9 @@ class _Problem:
         layout, warp = self.layout, bumps.choose_warp(self.subjects)
         cells, draws = bumps.place_bumps(warp), self.settings.chains * self.settings.draws
         require_memory(3 * layout.num_groups * len(cells.locations) * draws, "The draws", "Merge strata.")
-        curve = bumps.prior_curve(cells, *self.totals())
-        rows, kernel, notes = self._tabulated(warp, cells, wants_exact=method == "gibbs")
+        step = rounding_step(warp, self.subjects)
+        curve = bumps.prior_curve(cells, *self.totals(), warp.place(step or 0.0))
+        rows, kernel, notes = self._tabulated(warp, cells, step, wants_exact=method == "gibbs")
         # Centring on the events keeps the coefficients from being correlated with the baseline's level.
         centres = None if self.design is None else layout.event_centres()
 
@@ -123,10 +124,10 @@ class _Problem:
         return build(run._replace(notes={"method": "hmc"} | notes | run.notes))
 
     def _tabulated(
-        self, warp: bumps.Warp, cells: bumps.Bumps, wants_exact: bool
+        self, warp: bumps.Warp, cells: bumps.Bumps, step: float | None, wants_exact: bool
     ) -> tuple[HazardRows, Kernel, dict[str, Any]]:
         """The rows with their times as node numbers, the kernel's tables, and what a fit should record of them."""
-        subjects, step = self.subjects, rounding_step(warp, self.subjects)
+        subjects = self.subjects
         times = {
             name: t - warp.offset for name in ("time", "entry", "upper") if (t := getattr(self.rows, name)) is not None
         }

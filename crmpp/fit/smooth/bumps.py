@@ -1,7 +1,7 @@
 """The cells of the default hazard prior: narrow bumps, on a time scale that follows the events."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Warp(NamedTuple):
     def time(self, u: Host) -> Host:
         return self.shift * np.expm1(self.length * u)
 
-    def place(self, time: Host) -> Host:
+    def place(self, time: Any) -> Any:
         return np.log1p(time / self.shift) / self.length
 
 
@@ -80,11 +80,12 @@ def _basis() -> Host:
     return np.pad(curves, ((0, 0), (0, len(_BEYOND_DISTANCES))), "edge")
 
 
-def prior_curve(bumps: Bumps, events: Host, exposure: Host) -> Curve:
-    """The prior, centred for each group on its crude rate.
+def prior_curve(bumps: Bumps, events: Host, exposure: Host, resolution: float) -> Curve:
+    """The prior, centred for each group on its crude rate, and without bends shorter than `resolution` in warped time.
 
     The mass keeps the weights' scatter about the curve well below what the events could detect, so the curve alone sets
     the smoothness.
     """
     mass = np.where(np.arange(len(bumps.spans)) < NUM_BUMPS, 400 + 2 * events.max(), _BEYOND_MASS)
-    return Curve(bumps.locations, (events / exposure)[..., None] * bumps.spans, mass, _basis())
+    resolved = (np.arange(NUM_BUMPS) - 1) * resolution < 1
+    return Curve(bumps.locations, (events / exposure)[..., None] * bumps.spans, mass, _basis() * resolved[:, None])
