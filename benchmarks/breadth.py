@@ -21,11 +21,16 @@ from benchmarks.support import real_data, show, simulate_cox
 from crmpp.distributions import MixtureHazard, NeutralToTheRight
 
 
-def fitting(function, frame, **options):
+def fitting(function, frame, with_curve=True, **options):
     covariates = [name for name in frame if name.startswith("x")] or None
-    return lambda seed: function(
-        frame, time="time", event="event", covariates=covariates, seed=seed, progress=False, **options
-    )
+
+    def call(seed):
+        fit = function(frame, time="time", event="event", covariates=covariates, seed=seed, progress=False, **options)
+        if with_curve:  # which makes fit_survival draw its baseline
+            fit.survival([1.0], log_risk=[0.0], stratum=0 if "strata" in options else None)
+        return fit
+
+    return call
 
 
 def tied(rows):
@@ -114,12 +119,17 @@ CASES = {
     "survival 20,000, 1,000 strata": lambda: fitting(SURVIVAL, grouped(20_000, 1000), strata="group"),
     "survival 5,000, 1,000 frailties": lambda: fitting(SURVIVAL, grouped(5000, 1000), frailty="group"),
     "survival 1,000,000": lambda: fitting(SURVIVAL, simulate_cox(10**6)),
+    "survival 1,000,000, coefficients alone": lambda: fitting(SURVIVAL, simulate_cox(10**6), False),
     "survival lung, 100 bootstraps": lambda: bootstrap(False),
     "survival lung, the same with curves": lambda: bootstrap(True),
     "survival program 1,000": lambda: program("neutral", 1000),
     "survival program 10,000": lambda: program("neutral", 10_000),
     "hazard 1,000": lambda: fitting(HAZARD, simulate_cox(1000)),
     "hazard 10,000 tied": lambda: fitting(HAZARD, tied(10_000)),
+    "hazard 10,000 skewed, 90% censored": lambda: fitting(HAZARD, simulate_cox(10_000, censoring=0.9, skewed=True)),
+    "hazard 100,000": lambda: fitting(HAZARD, simulate_cox(100_000)),
+    "hazard 5,000, 50 strata": lambda: fitting(HAZARD, grouped(5000, 50), strata="group"),
+    "hazard 5,000, 1,000 frailties": lambda: fitting(HAZARD, grouped(5000, 1000), frailty="group"),
     "hazard 10,000, no terms": lambda: fitting(HAZARD, simulate_cox(10_000, 0)),
     "hazard 1,000,000, no terms": lambda: fitting(HAZARD, simulate_cox(10**6, 0)),
     "hazard program 1,000": lambda: program("mixture", 1000),
@@ -130,6 +140,7 @@ CASES = {
     "results rmst, 10,000": lambda: after(SURVIVAL, 10_000, lambda fit, frame: fit.rmst(2.0)),
     "intensity coal": lambda: pattern(crmpp.datasets.coal().date, (1851, 1963)),
     "intensity bei": lambda: bei(chains=2, draws=600),
+    "intensity bei, default length": bei,
     "intensity 1,000,000": lambda: pattern(blobs(10**6), [(0, 1), (0, 1)], chains=2, draws=500),
 }
 

@@ -30,13 +30,14 @@ def million_rows():
     frame = simulate_cox(10**6)
 
     def fit(seed):
-        return crmpp.fit_survival(
+        """With a curve, so that the baseline is drawn too."""
+        result = crmpp.fit_survival(
             frame, time="time", event="event", covariates=list(frame.columns[2:]), seed=seed, progress=False
         )
+        return np.concatenate([result.coefficients, result.survival([0.5], log_risk=[0.0])[:, :, 0]], -1)
 
     fit(0)
-    result, seconds = timed(lambda: fit(1))
-    return seconds, result.monitored()
+    return timed(lambda: fit(1))[::-1]
 
 
 def many_chains():
@@ -64,9 +65,8 @@ def many_chains():
 
 def small(function, *arguments, **options):
     def run():
-        function(*arguments, **options)
-        fit, seconds = timed(lambda: function(*arguments, **options, seed=1))
-        return seconds, fit.monitored()
+        function(*arguments, **options).monitored()
+        return timed(lambda: function(*arguments, **options, seed=1).monitored())[::-1]
 
     return run
 
