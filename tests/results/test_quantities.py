@@ -176,3 +176,10 @@ def test_a_prior_function_is_read_while_the_fit_is_made():
     fit = crmpp.fit_survival(**OPTIONS, covariates="karno", prior=prior, draws=100)
     concentration[0] = 1.0
     np.testing.assert_allclose(fit.survival(100.0, log_risk=[0.0]).mean(), np.exp(-0.1), rtol=0.01)
+
+
+@pytest.mark.parametrize("who", [{"stratum": 1}, {"log_risk": [0.0]}, {"log_risk": [0.0], "stratum": -1}])
+def test_a_stratum_is_never_ignored_or_guessed(who):
+    fit = crmpp.fit_survival(**OPTIONS, strata="celltype", draws=10)
+    with pytest.raises(ValueError, match="stratum="):
+        fit.survival(100.0, **who)

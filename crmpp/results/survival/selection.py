@@ -144,9 +144,16 @@ class Sample:
         """`select`, or else a curve for each of the scores in `log_risk`, with the effects that its members need."""
         if unknown := set(who) - {"new", "over", "by", "stratum"}:
             raise TypeError(f"Unknown argument {listing(sorted(unknown))}. Curves take new=, over=, by= or log_risk=.")
-        stratum = who.pop("stratum", 0)
+        stratum, strata = who.pop("stratum", None), self.subjects.num_strata
         if log_risk is None:
+            if stratum is not None:
+                raise ValueError("stratum= goes with log_risk=. Otherwise, pick the stratum from the result with .sel.")
             return self.effects, *self.select(**who)
+        stratum = np.asarray(0 if stratum is None and strata == 1 else stratum)
+        if stratum.dtype.kind not in "iu" or not np.isin(stratum, np.arange(strata)).all():
+            raise ValueError(
+                f"With log_risk=, give stratum= as the strata's places in sorted order, 0 to {strata - 1}."
+            )
         scores = np.asarray(log_risk, float)
         if (
             who
