@@ -10,8 +10,9 @@ import numpy as np
 from crmpp.fit.chosen import fit_chosen, sample_by
 from crmpp.fit.common import Layout, check_method, flat, read_settings
 from crmpp.fit.smooth import bumps
+from crmpp.fit.smooth.alternating import Alternating
 from crmpp.fit.smooth.nodes import choose_nodes, rounding_step, share_to_nodes, tabulate, tabulate_rounded
-from crmpp.fit.smooth.samplers import Alternating, GuidedSampler, OnNodes, OnRows, run_guided
+from crmpp.fit.smooth.samplers import GuidedSampler, OnNodes, OnRows, run_guided
 from crmpp.frames.design import Design, take
 from crmpp.frames.subjects import Subjects, read_subjects
 from crmpp.infer.chains import Run, Settings
@@ -42,10 +43,8 @@ class _Problem:
             for name in ("upper", "count", "mark")
             if (values := getattr(subjects, name)) is not None
         }
-        time, entry = (
-            layout.column(subjects.time, subjects.start[0]),
-            np.zeros(()) if subjects.entry is None else layout.column(subjects.start, subjects.start[0]),
-        )
+        time = layout.column(subjects.time, subjects.start[0])
+        entry = np.zeros(()) if subjects.entry is None else layout.column(subjects.start, subjects.start[0])
         if "upper" in optional:
             optional["upper"] = layout.column(subjects.upper, np.inf)
         self.rows = HazardRows(

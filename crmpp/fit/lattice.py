@@ -117,7 +117,7 @@ def _trend(lattice: Lattice) -> Trend:
     frequency = np.linalg.norm(np.array(list(itertools.product(*waves))) * lengths.max() / lengths, axis=1)
     spread = TREND_SPREAD * (1 + frequency / 2) ** -(TREND_DECAY + (len(extent) - 2) / 4) * (frequency > 0)
     bases = tuple(Separable((tuple(itertools.starmap(cosines, enumerate(axes))),)) for axes in lattice.centres)
-    return Trend(bases, spread, has_amplitude=True)
+    return Trend(bases, spread)
 
 
 def prior_scales(lattice: Lattice, volume: float, counts: Host) -> Scales:

@@ -80,9 +80,7 @@ def _map(function: Any, inputs: Any, size: int) -> Any:
 
 
 def _factorise(replay: _Replay, draws: dict[str, Host], rows: int) -> tuple[Host | None, Host]:
-    """Every draw's log risks as factors (row, term) times coefficients (draw, term, cause), without storing
-    them all.
-    """
+    """Every draw's log risks, stored as factors (row, term) times coefficients (draw, term, cause)."""
 
     def log_risks(draw: dict[str, Array]) -> Array:
         return jnp.stack(

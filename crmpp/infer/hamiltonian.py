@@ -105,7 +105,7 @@ def hamiltonian_step(
 class JitteredHMC(ModelKernel):
     """HMC whose integration time is uniform between half and one and a half times `path_length`.
 
-    Step size and a diagonal mass matrix adapt as in NumPyro's NUTS. It is what `fit_hazard` and `fit_intensity` use.
+    Step size and a diagonal mass matrix adapt as in NumPyro's NUTS. The one-call functions use it too.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The default smooth prior: a gamma process on location and bandwidth, whose rate varies at random with both."""
+"""The default prior of an intensity: a gamma process on location and bandwidth, whose rate varies at random with both."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,17 +19,16 @@ from crmpp.numerics.arrays import Host, Shape, pytree, static
 class Trend:
     """A Gaussian field on the cells: `bases` turn independent terms, of s.d. `spread`, into its values, part by part.
 
-    With `has_amplitude` the whole field is multiplied by a standard normal, so that it can vanish.
+    The whole field is multiplied by a standard normal, so that it can vanish.
     """
 
     bases: tuple[Separable, ...]
     spread: Host
-    has_amplitude: bool = static()
 
     def sample(self, groups: Shape) -> Array:
-        shape = (*groups, len(self.spread) + self.has_amplitude)
+        shape = (*groups, len(self.spread) + 1)
         terms = numpyro.sample("trend_base", dist.Normal().expand(shape).to_event(len(shape)))
-        terms = terms[..., 1:] * terms[..., :1] if self.has_amplitude else terms
+        terms = terms[..., 1:] * terms[..., :1]
         return jnp.concatenate([basis.mix(terms * self.spread) for basis in self.bases], -1)
 
 

@@ -1,5 +1,6 @@
 """The result of `fit_intensity`."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,9 +110,7 @@ class IntensityFit(Fit):
         return self._by_type("count", counts, {})
 
     def simulate(self, exposure: float = 1.0, size: int = 1, *, seed: int = 0) -> list[Any]:
-        """Future patterns, each from a different draw: arrays like the fitted points, or pairs of those and
-        their types.
-        """
+        """Future patterns, each from a different draw: arrays of points, or pairs of those and their types."""
         rng, region, totals = (
             np.random.default_rng(seed),
             self.pattern.region,
@@ -121,23 +120,15 @@ class IntensityFit(Fit):
         nodes, volumes, width = self._quadrature(region, refinement=3 if len(region.bounds) < 3 else 1)
         corners, patterns = region.bounds[:, 0] + np.floor((nodes - region.bounds[:, 0]) / width) * width, []
         draws = rng.choice(len(totals), size, replace=size > len(totals))
-        for draw, shares in zip(
-            draws,
-            (
-                row
-                for start in range(0, size, 64)
-                for row in self._all_types(nodes, draws[start : start + 64]) * volumes
-            ),
-            strict=True,
-        ):
+        batches = (self._all_types(nodes, draws[start : start + 64]) * volumes for start in range(0, size, 64))
+        for draw, shares in zip(draws, itertools.chain.from_iterable(batches), strict=True):
             codes = np.arange(len(shares)).repeat(counts := rng.poisson(totals[draw]))
             cells = np.concatenate(
                 [rng.choice(len(nodes), n, p=p / p.sum()) for n, p in zip(counts, shares, strict=True)]
             )
             points, waiting = nodes[cells], np.arange(len(cells))
-            for _ in range(
-                200
-            ):  # a point that never lands in its cell's part of the polygon stays at that part's centroid
+            # A point that never lands in its cell's part of the polygon stays at that part's centroid.
+            for _ in range(200):
                 tries = corners[cells[waiting]] + width * rng.random((len(waiting), len(width)))
                 inside = region.contains(tries)
                 points[waiting[inside]], waiting = tries[inside], waiting[~inside]

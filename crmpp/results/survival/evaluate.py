@@ -98,9 +98,7 @@ def quantiles(baseline: Baseline, effects: Effects, members: Members, levels: Ho
 def sample_events(
     baseline: Baseline, effects: Effects, rows: Members, entry: Host, log_frailty: Host | None, marks: int, seed: int
 ) -> Host:
-    """Shaped (draw, row, 2 + marks): the time of each row's next event, the measure that it came from, and its
-    marks.
-    """
+    """Shaped (draw, row, 2 + marks): the time of each row's next event, which measure caused it, and its marks."""
 
     def fill(baseline: Baseline, effects: Effects, out: Host, first: int) -> None:
         rng = np.random.default_rng([seed, first])
