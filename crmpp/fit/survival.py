@@ -211,7 +211,10 @@ def fit_survival(
         problem = _Problem(
             layout, as_pytree(prior) if is_program(prior) else settle(prior, SurvivalPrior), settings, prior_only
         )
-        run = problem.sample(method)
+        try:
+            run = problem.sample(method)
+        finally:
+            settings.workers.finish_tracing()
     sites = flat(run.sites)
     effects, pooled = layout.effects(sites, chains * draws), problem.inputs.data.deaths
     run.notes.update(prior_only=prior_only, num_jumps=problem.draw_path.num_jumps)

@@ -185,7 +185,8 @@ def prepare_chains(sampler: Sampler, inputs: Any, settings: Settings) -> None:
     workers, keys, batching = settings.workers, key_data(0, 0, 1), _batching(settings)
     inputs, span = workers.share((inputs, np.zeros(2, np.int32)))
     states = workers.blank_result(_Start(sampler), inputs, keys)
-    workers.prepare(_Advance(sampler), (inputs, span), (keys, states), batching, is_urgent=True)
+    workers.prepare(_Advance(sampler), (inputs, span), (keys, states), batching)
+    workers.finish_tracing()  # other Python work would only hold up this, the longest compilation
 
 
 class _Chains:

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -108,6 +108,7 @@ class Workers:
         device = (jax.config.jax_default_device or jax.devices()[0]) if devices is None else devices[0]
         self.on_cpu = getattr(device, "platform", device) == "cpu"
         self._preparing: dict[Callable[..., Any], Future[Any]] = {}
+        self._tracing: list[Future[Any]] = []
 
     def _place(self, tree: Any, *axes: str) -> Any:
         if self.mesh is None:
@@ -147,18 +148,17 @@ class Workers:
         shapes = _mapped.eval_shape(function, None, 1, shared, example)
         return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
-    def prepare(
-        self, function: Callable[..., Any], shared: Any, example: Any, batching: Batching, is_urgent: bool = False
-    ) -> None:
-        """Start compiling, on a spare core, what `map` will soon need.
-
-        Tracing takes turns with all other Python code, so a function that `is_urgent` is traced before this returns.
-        """
+    def prepare(self, function: Callable[..., Any], shared: Any, example: Any, batching: Batching) -> None:
+        """Start compiling, on a spare core, what `map` will soon need."""
         if self.mesh is None:
             batch = jax.tree.map(lambda leaf: np.repeat(leaf[:1], math.prod(batching), 0), example)
-            lower = partial(_mapped.lower, function, None, batching.rounds, shared, batch)
-            lowered = lower() if is_urgent else None
-            self._preparing[function] = in_background(lambda: (lowered or lower()).compile(), pool="compile")
+            traced = in_background(_mapped.lower, function, None, batching.rounds, shared, batch, pool="compile")
+            self._tracing.append(traced)
+            self._preparing[function] = in_background(lambda: traced.result().compile(), pool="compile")
+
+    def finish_tracing(self) -> None:
+        """Wait until `prepare` runs no more Python. Its NumPyro handlers must not meet those of the user's own code."""
+        wait(self._tracing)
 
     def map(
         self, function: Callable[..., Any], shared: Any, inputs: Any, batching: Batching, description: str = ""

@@ -1,4 +1,4 @@
-"""The default prior of an intensity: a gamma process on location and bandwidth, whose rate varies at random with both."""
+"""The default prior of an intensity: a gamma process on location and bandwidth, with a random rate."""
 
 import jax.numpy as jnp
 import numpy as np

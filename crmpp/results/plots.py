@@ -94,9 +94,7 @@ def plot_forest(coefficients: xr.DataArray, ax: Any = None, prob: float = 0.95, 
 
 
 def plot_prior_posterior(prior: xr.DataArray, posterior: xr.DataArray, ax: Any = None, prob: float = 0.95) -> Any:
-    """The same quantity from a `prior_only` fit and from the real one: as bands for a curve, or histograms for
-    a number.
-    """
+    """One quantity from a `prior_only` fit and from the real one: bands for a curve, or histograms for a number."""
     ax, names = axes(ax), ["prior", "posterior"]
     if prior.dims != posterior.dims or prior.ndim > 3:
         raise ValueError("Pass the same number or single curve from both fits; .sel() picks one out of several.")
