@@ -220,6 +220,8 @@ def fit_hazard(
     arguments, settings = locals(), read_settings(chains, draws, seed, progress, devices)
     check_method(method, ("auto", "nuts", "gibbs"))
     subjects, design = read_subjects(data, arguments)
+    if not subjects.end.any():
+        raise ValueError("Every time is 0, so there is no follow-up over which to estimate a hazard. Check the times.")
     if method == "gibbs" and subjects.upper is not None:
         subjects, design = _one_row_each(subjects, design)
     with jax.enable_x64(True):

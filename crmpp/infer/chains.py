@@ -21,7 +21,7 @@ from crmpp.infer.workers import Batching, Workers, as_key, key_data, progress_ba
 from crmpp.numerics.arrays import Host
 
 MOST_THINNING = 8
-_MOST_HALVINGS = 2
+_MOST_HALVINGS = 3
 _BUFFER = 100
 _SECONDS_PER_CALL = 0.3
 _CHAIN_STREAM = 1

@@ -41,13 +41,16 @@ def legend(ax: Any, handles: list[Any], labels: list[Any], title: Any = None) ->
 def plot_bands(
     draws: xr.DataArray, ax: Any = None, prob: float = 0.95, simultaneous: bool = False, steps: bool = False
 ) -> Any:
-    """The mean and band of curves along the last dimension of `draws`, in a colour for each."""
+    """The mean and band of curves along the last dimension of `draws`, in a colour for each.
+
+    Hazards get their median instead, because where data are scarce a few huge draws would set their mean.
+    """
     ax, summary, along = axes(ax), bands(draws, prob, simultaneous), draws.dims[-1]
     others, x = [dim for dim in draws.dims[:-1] if dim not in SAMPLE], positions(draws[along].values)
-    handles, labels = [], []
+    handles, labels, centre = [], [], "median" if draws.name in ("hazard", "cumulative_hazard") else "mean"
     for index in np.ndindex(*(draws.sizes[dim] for dim in others)):
         curve = summary.isel(dict(zip(others, index, strict=True)))
-        (line,) = ax.plot(x, curve["mean"], drawstyle="steps-post" if steps else "default")
+        (line,) = ax.plot(x, curve[centre], drawstyle="steps-post" if steps else "default")
         ax.fill_between(
             x,
             curve["lower"],

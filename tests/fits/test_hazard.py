@@ -174,3 +174,16 @@ def test_times_rounded_to_years_give_a_hazard_without_yearly_spikes():
     counts = np.round(-400_000 * np.diff(np.exp(-0.1 * np.arange(13)), append=0))
     fit = crmpp.fit_hazard(time=years, event=years < 13, weights=counts, progress=False)
     np.testing.assert_allclose(moments(fit.hazard([5.0, 5.5, 6.0, 6.5]))[0], 0.1, rtol=0.1)
+
+
+@pytest.mark.parametrize("follow_up", [102.0, 400.0])
+def test_tightly_packed_events_are_resolved(follow_up):
+    rng, at = np.random.default_rng(0), np.array([98.5, 99.5, 100.5, 101.5])
+    time = np.where(np.arange(1000) < 900, rng.normal(100, 1, 1000), np.inf)
+    fit = crmpp.fit_hazard(time=np.minimum(time, follow_up), event=time < follow_up, progress=False)
+    assert_near(fit.survival(at), (time[:, None] > at).mean(0))
+
+
+def test_no_follow_up_is_refused():
+    with pytest.raises(ValueError, match="no follow-up"):
+        crmpp.fit_hazard(time=np.zeros(5), event=True)

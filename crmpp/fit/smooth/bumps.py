@@ -15,16 +15,32 @@ NUM_BUMPS = 37
 SPACING = 1.5  # between neighbouring bumps, in widths
 _MEDIAN_PLACE = 0.1  # the earliest that the median event may come in warped follow-up
 _WARP_LENGTHS = np.linspace(1.3, 9, 90)
+_TIGHT_SPREAD, _MOST_CROWDING, _FEWEST_TO_CROWD = 0.15, 0.8, 20
 _BEYOND_DISTANCES = 1.5 ** np.arange(11)
 _BEYOND_MASS = 2.0
 
 
 class Warp(NamedTuple):
-    """u = log(1 + t / shift) / length runs from 0 to 1 over follow-up, with t counted from `offset`."""
+    """The place u = log(1 + t / shift) / length runs from 0 to 1 over follow-up, with t counted from `offset`.
+
+    The middle half of the events takes up `spread` around the place `centre`.
+    """
 
     offset: float
     shift: float
     length: float
+    centre: float = 0.5
+    spread: float = 1.0
+
+    def crowded(self, even: Host) -> Host:
+        """Evenly spaced places, drawn in towards the events if those are tightly packed."""
+        if self.spread >= _TIGHT_SPREAD:
+            return even
+        share, ends = _MOST_CROWDING * (1 - self.spread / _TIGHT_SPREAD), np.array([0.0, 1.0, -1.0, 2.0])
+        first, last, *outer = np.arcsinh(2 * (ends - self.centre) / self.spread)
+        angles = np.union1d(np.linspace(*outer, 4000), [first, last])
+        places = self.centre + self.spread / 2 * np.sinh(angles)
+        return np.interp(even, (1 - share) * places + share * (angles - first) / (last - first), places)
 
     def time(self, u: Host) -> Host:
         return self.shift * np.expm1(self.length * u)
@@ -44,10 +60,15 @@ def choose_warp(subjects: Subjects) -> Warp:
     span = float(subjects.end.max()) - offset or 1.0
     some = even_sample(np.flatnonzero(subjects.event))
     times, counts = subjects.event_times[some], subjects.num_events[some]
-    median = np.quantile(times - offset, 0.5, weights=counts, method="inverted_cdf") / span if len(times) else 1.0
-    places = np.log1p(np.expm1(_WARP_LENGTHS) * max(median, 1e-9)) / _WARP_LENGTHS
+    quartiles = np.full(3, span)
+    if len(times):
+        quartiles = np.quantile(times - offset, [0.25, 0.5, 0.75], weights=counts, method="inverted_cdf")
+    places = np.log1p(np.expm1(_WARP_LENGTHS) * max(quartiles[1] / span, 1e-9)) / _WARP_LENGTHS
     length = float(np.interp(_MEDIAN_PLACE, places, _WARP_LENGTHS))
-    return Warp(offset, span / np.expm1(length), length)
+    warp = Warp(offset, span / np.expm1(length), length)
+    low, centre, high = warp.place(quartiles)
+    is_packed = low < centre < high and counts.sum() >= _FEWEST_TO_CROWD and subjects.count is None
+    return warp._replace(centre=centre, spread=max(high - low, 1e-4)) if is_packed else warp
 
 
 class Bumps(NamedTuple):
@@ -59,12 +80,12 @@ class Bumps(NamedTuple):
 
 
 def place_bumps(warp: Warp) -> Bumps:
-    inner = np.linspace(-2 * WIDTH, 1 + 2 * WIDTH, NUM_BUMPS)
+    inner = warp.crowded(np.linspace(-2 * WIDTH, 1 + 2 * WIDTH, NUM_BUMPS))
     # Ever wider bumps take over after the last, so that the hazard does not drop to 0 after follow-up.
     end, takeover = warp.time(np.array([1.0, 2 * inner[-1] - inner[-2]]))
     places = np.append(inner, warp.place(end + (takeover - end) * _BEYOND_DISTANCES))
     gaps = np.gradient(places)
-    widths = np.maximum(gaps / SPACING, WIDTH) * warp.length
+    widths = gaps / SPACING * warp.length
     # A log-normal density peaks at its median times exp(-width²).
     locations = warp.shift * np.expm1(warp.length * places + widths**2)
     spans = gaps * warp.length * (locations + warp.shift) * np.exp(-(widths**2) / 2)

@@ -19,7 +19,7 @@ def choose_nodes(warp: Warp, times: Host, events: float) -> Host:
     distinct = np.unique(np.append(even_sample(times), 0.0))
     if len(distinct) <= most and np.isin(times, distinct).all():
         return np.append(distinct, warp.time(1 + np.arange(1, 1 + bucket(len(distinct), 32, 2) - len(distinct)) / 1000))
-    return warp.time(np.linspace(0, 1, most))
+    return warp.time(np.append(0.0, warp.crowded(np.linspace(0, 1, most)[1:])))
 
 
 def share_to_nodes(position: Host, values: Host, group: Host, shape: tuple[int, int]) -> Host:
@@ -46,7 +46,9 @@ def rounding_step(warp: Warp, subjects: Subjects) -> float | None:
     if not 2 <= len(distinct) <= min(subjects.num_events.sum() / _EVENTS_PER_ROUNDED_TIME, 1000):
         return None
     step = np.median(np.diff(distinct))
-    return float(step) if warp.place(step) > WIDTH else None
+    return (
+        float(step) if warp.place(step) > np.diff(warp.crowded(np.linspace(0, 1, round(1 / WIDTH) + 1))).min() else None
+    )
 
 
 def tabulate_rounded(bumps: Bumps, nodes: Host, event_times: Host, step: float, end: float) -> Tabulated:
