@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from crmpp.fit.smooth.bumps import WIDTH, Bumps, Warp, even_sample
+from crmpp.fit.smooth.bumps import NUM_BUMPS, Bumps, Warp, even_sample
 from crmpp.frames.subjects import Subjects
 from crmpp.kernels import LogNormal
 from crmpp.kernels.tabulated import Tabulated
@@ -11,6 +11,7 @@ from crmpp.numerics.arrays import Host, bucket
 
 FEWEST_NODES = 128
 _EVENTS_PER_ROUNDED_TIME = 3
+_SHORTEST_WAVE = 1.5  # that the bumps can begin to follow, in the gaps between them
 
 
 def choose_nodes(warp: Warp, times: Host, events: float) -> Host:
@@ -45,10 +46,8 @@ def rounding_step(warp: Warp, subjects: Subjects) -> float | None:
     distinct = np.unique(even_sample(subjects.time[subjects.event]))
     if not 2 <= len(distinct) <= min(subjects.num_events.sum() / _EVENTS_PER_ROUNDED_TIME, 1000):
         return None
-    step = np.median(np.diff(distinct))
-    return (
-        float(step) if warp.place(step) > np.diff(warp.crowded(np.linspace(0, 1, round(1 / WIDTH) + 1))).min() else None
-    )
+    step, places = float(np.median(np.diff(distinct))), warp.crowded(np.linspace(0, 1, NUM_BUMPS))
+    return step if warp.place(step) > _SHORTEST_WAVE * np.diff(places).min() else None
 
 
 def tabulate_rounded(bumps: Bumps, nodes: Host, event_times: Host, step: float, end: float) -> Tabulated:
