@@ -59,11 +59,9 @@ def bootstrap(with_curves):
 
 def program(kind, rows):
     frame = simulate_cox(rows)
-    x, times, event = (
-        frame.filter(like="x").to_numpy(),
-        frame.time.to_numpy() / frame.time.max(),
-        frame.event.to_numpy(),
-    )
+    x = frame.filter(like="x").to_numpy()
+    times = frame.time.to_numpy() / frame.time.max()
+    event = frame.event.to_numpy()
     data = crmpp.SurvivalData(times, event)
 
     def model():

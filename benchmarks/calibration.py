@@ -100,14 +100,10 @@ def gamma_measure(rng, mass, rate, low, high):
 def mixture(rng, family):
     rows, width, grid = 30, 0.4, np.linspace(0, 1, 401)
     (places, weights), (x, beta) = gamma_measure(rng, 4.0, 1.5, -0.3, 1.3), covariate(rng, rows)
-    cumulative, risk = (
-        (stats.norm.cdf(grid[:, None], places, width) - stats.norm.cdf(0, places, width)) @ weights,
-        np.exp(beta * x),
-    )
-    event_time, stop = (
-        np.interp(rng.exponential(size=rows) / risk, cumulative, grid, right=np.inf),
-        rng.uniform(0.5, 1, rows),
-    )
+    cumulative = (stats.norm.cdf(grid[:, None], places, width) - stats.norm.cdf(0, places, width)) @ weights
+    risk = np.exp(beta * x)
+    event_time = np.interp(rng.exponential(size=rows) / risk, cumulative, grid, right=np.inf)
+    stop = rng.uniform(0.5, 1, rows)
     if family == "interval censoring":
         visits = np.column_stack([np.zeros(rows), stop / 2, stop, np.full(rows, np.inf)])
         index = np.minimum((visits < event_time[:, None]).sum(1), 3)
@@ -160,10 +156,8 @@ def default_hazard(rng):
         truth = crmpp.fit_hazard(
             {"x": x}, time=stop, event=True, prior_only=True, draws=1, seed=rng.integers(2**31), **options
         )
-        cumulative, risk = (
-            truth.cumulative_hazard(grid, new={"x": [0.0]}).values.ravel(),
-            np.exp(truth.coefficients.item() * x),
-        )
+        cumulative = truth.cumulative_hazard(grid, new={"x": [0.0]}).values.ravel()
+        risk = np.exp(truth.coefficients.item() * x)
         event_time = np.interp(rng.exponential(size=rows) / risk, cumulative, grid, right=np.inf)
         outcome = {"time": np.minimum(event_time, stop), "event": event_time <= stop}
         fit = crmpp.fit_hazard({"x": x}, **outcome, draws=8 * DRAWS, seed=rng.integers(2**31), **options)
@@ -239,7 +233,7 @@ def main(*names):
             ranks = np.concatenate(list(parts)).T
             p = least_p_value(ranks)
             rows.append({"family": name, "replicates": ranks.shape[1], "p": p, "uniform": p > LEVEL / len(FAMILIES)})
-            print(rows[-1], flush=True)
+            print(f"{name}: p = {p:.2g}", flush=True)
     show("Rank tests", rows)
     if any(row["uniform"] == (row["family"] == "planted error") for row in rows):
         raise SystemExit("Calibration failed.")

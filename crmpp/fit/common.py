@@ -66,12 +66,10 @@ class Layout:
     """How subjects become a model's rows: padded so that similar sizes share code, and repeated for each cause."""
 
     def __init__(self, subjects: Subjects, design: Design | None, causes: int) -> None:
-        self.subjects, self.design, self.causes, self.rows = (
-            subjects,
-            design,
-            causes,
-            bucket(len(subjects), least=32, steps=8 if len(subjects) > 1024 else 2),
-        )
+        self.subjects = subjects
+        self.design = design
+        self.causes = causes
+        self.rows = bucket(len(subjects), least=32, steps=8 if len(subjects) > 1024 else 2)
         self.num_groups = causes * subjects.num_strata
         self.stretch = float(np.sqrt(1 + subjects.num_events.sum() / causes))
         if design is not None:
@@ -123,10 +121,8 @@ class Layout:
         if self.subjects.clusters is not None:
             coords["frailty"] = self.subjects.clusters
         if self.design is not None:
-            coefficients, coords["term"] = (
-                effects.coefficients.reshape(*settings[:2], -1, self.causes),
-                self.design.terms,
-            )
+            coefficients = effects.coefficients.reshape(*settings[:2], -1, self.causes)
+            coords["term"] = self.design.terms
             own["coefficients"] = coefficients[..., 0] if self.subjects.causes is None else coefficients
             if self.subjects.causes is not None:
                 dims["coefficients"], coords["mark"] = ["term", "mark"], self.subjects.causes

@@ -18,10 +18,9 @@ from crmpp.frames.subjects import Subjects, read_subjects
 from crmpp.infer.chains import Run, Settings
 from crmpp.kernels import Kernel
 from crmpp.kernels.tabulated import Separable
-from crmpp.levy.local import as_pytree
 from crmpp.measures.measure import Measure
 from crmpp.models.mixture import Binned, Chosen, CurveInputs, HazardInputs, HazardRows, Smooth, hazard_model
-from crmpp.models.priors import MixturePrior, is_program, needs_kernel, settle
+from crmpp.models.priors import MixturePrior, needs_kernel, read_kernel, read_prior
 from crmpp.numerics.arrays import Host, replaced
 from crmpp.observations.checks import require_memory
 from crmpp.results.mixtures import MixtureDraws, fixed_mixture
@@ -60,10 +59,8 @@ class _Problem:
         self, run: Run, kernel: Kernel, measure: Measure, offset: float = 0.0
     ) -> tuple[SurvivalFit, list[MixtureDraws]]:
         subjects, strata = self.subjects, self.subjects.num_strata
-        effects, mixtures = (
-            self.layout.effects(flat(run.sites), measure.log_weights.shape[0]),
-            MixtureDraws.of_members(kernel, measure),
-        )
+        effects = self.layout.effects(flat(run.sites), measure.log_weights.shape[0])
+        mixtures = MixtureDraws.of_members(kernel, measure)
         baseline = MixtureBaseline.for_subjects(
             [mixtures[stratum::strata] for stratum in range(strata)], subjects, offset
         )
@@ -225,10 +222,7 @@ def fit_hazard(
     if method == "gibbs" and subjects.upper is not None:
         subjects, design = _one_row_each(subjects, design)
     with jax.enable_x64(True):
-        prior, kernel = (
-            as_pytree(prior) if is_program(prior) else settle(prior, MixturePrior),
-            as_pytree(kernel) if is_program(kernel) else kernel,
-        )
+        prior, kernel = read_prior(prior, MixturePrior), read_kernel(kernel)
         problem, method = _Problem(subjects, design, prior, settings), "prior" if prior_only else method
         is_smooth = kernel is None and subjects.mark is None and not needs_kernel(prior)
         fit = problem.fit_smooth(method) if is_smooth else problem.fit_chosen(kernel, method)

@@ -15,12 +15,11 @@ from crmpp.infer.chains import Hamiltonian, Run, Settings, run_chains
 from crmpp.infer.hamiltonian import Tuning
 from crmpp.infer.workers import as_key, key_data
 from crmpp.kernels import Kernel
-from crmpp.levy.local import as_pytree
 from crmpp.likelihoods.poisson import pad_pattern
 from crmpp.measures.measure import Measure
 from crmpp.models.intensity import Effects, GriddedInputs, PatternInputs, gridded_model, pattern_model
 from crmpp.models.mixture import Chosen, Smooth
-from crmpp.models.priors import MixturePrior, is_program, needs_kernel, settle
+from crmpp.models.priors import MixturePrior, needs_kernel, read_kernel, read_prior
 from crmpp.models.regression import Regression
 from crmpp.models.scales import Scales
 from crmpp.numerics.arrays import Host, bucket, positive, replaced
@@ -57,19 +56,15 @@ class _Problem:
             Design("", {}, list(pattern.covariates), self.centre, terms - self.centre), np.zeros(len(terms), int)
         )
         self.spread = np.sqrt(np.average((terms - self.centre) ** 2, 0, volumes[inside]))
-        x[inside], at_points = (
-            (terms - self.centre) / self.spread,
-            (pattern.terms(pattern.points) - self.centre) / self.spread,
-        )
+        x[inside] = (terms - self.centre) / self.spread
+        at_points = (pattern.terms(pattern.points) - self.centre) / self.spread
         sums = np.array([at_points[pattern.type == code].sum(0) for code in range(len(pattern.counts))])
         return Effects(Regression(x.T[None], None, self.stretch, len(sums), 0), sums)
 
     def pattern_inputs(self, mixture: Smooth[Scales] | Chosen, method: str, num_nodes: int) -> PatternInputs:
         pattern, window = self.pattern, Window(self.pattern.region.shape, num_nodes)
-        coordinates, size = (
-            pattern.points if window.dimension > 1 else pattern.points[:, 0],
-            bucket(int(pattern.counts.max())),
-        )
+        coordinates = pattern.points if window.dimension > 1 else pattern.points[:, 0]
+        size = bucket(int(pattern.counts.max()))
         padded = np.stack([pad_pattern(coordinates[pattern.type == code], size) for code in range(len(pattern.counts))])
         points = padded if self.groups else padded[0]
         return PatternInputs(
@@ -83,10 +78,8 @@ class _Problem:
         own, coords = {"total": self.totals if types else self.totals[..., 0]}, {"mark": pattern.types} if types else {}
         if pattern.covariates:
             coefficients = np.moveaxis(run.sites["beta"] / (self.stretch * self.spread), 2, -1)
-            own["coefficients"], coords["term"] = (
-                coefficients if types else coefficients[..., 0],
-                list(pattern.covariates),
-            )
+            own["coefficients"] = coefficients if types else coefficients[..., 0]
+            coords["term"] = list(pattern.covariates)
         rescale = np.log(flat(self.totals).reshape(-1, *self.groups) / flat(run.sites["_integral"]))
         mixtures = MixtureDraws.of_members(
             kernel, replaced(measure, log_weights=measure.log_weights + rescale[..., None])
@@ -206,14 +199,9 @@ def fit_intensity(
     check_method(method, ("auto", "nuts", "gibbs"))
     pattern = read_pattern(points, window, exposure, covariates, mark, on_invalid)
     with jax.enable_x64(True):
-        prior, kernel = (
-            as_pytree(prior) if is_program(prior) else settle(prior, MixturePrior),
-            as_pytree(kernel) if is_program(kernel) else kernel,
-        )
-        problem, method = (
-            _Problem(pattern, prior, positive("total_shape", total_shape), settings),
-            "prior" if prior_only else method,
-        )
+        prior, kernel = read_prior(prior, MixturePrior), read_kernel(kernel)
+        problem = _Problem(pattern, prior, positive("total_shape", total_shape), settings)
+        method = "prior" if prior_only else method
         fit = (
             problem.fit_smooth(method)
             if kernel is None and not needs_kernel(prior)

@@ -25,11 +25,10 @@ from crmpp.infer.workers import as_key, key_data
 from crmpp.levy import BetaProcess, BetaStacyProcess
 from crmpp.levy.beta import BetaFamily
 from crmpp.levy.gamma import GammaFamily
-from crmpp.levy.local import as_pytree
 from crmpp.likelihoods.neutral.continuous import HORIZON
 from crmpp.likelihoods.neutral.law import HazardPath
 from crmpp.models.neutral import NeutralInputs, neutral_model, partial_model
-from crmpp.models.priors import SurvivalPrior, is_program, settle
+from crmpp.models.priors import SurvivalPrior, is_program, read_prior
 from crmpp.numerics.arrays import Host, replaced
 from crmpp.observations.checks import require_memory
 from crmpp.observations.deaths import MOST_EXACT_TIMES
@@ -208,9 +207,7 @@ def fit_survival(
     subjects, design = read_subjects(data, arguments)
     layout = Layout(subjects, design, _separate_causes(subjects, design is not None or frailty is not None))
     with jax.enable_x64(True):
-        problem = _Problem(
-            layout, as_pytree(prior) if is_program(prior) else settle(prior, SurvivalPrior), settings, prior_only
-        )
+        problem = _Problem(layout, read_prior(prior, SurvivalPrior), settings, prior_only)
         try:
             run = problem.sample(method)
         finally:

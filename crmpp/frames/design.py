@@ -29,10 +29,8 @@ def read_covariates(table: Table, covariates: Any) -> tuple[str, Columns]:
         if name not in names:
             raise table.missing_column(name, "covariates")
     coded = [re.match(r"C\(`?([^`,)]*)", factor) for factor in factors(formula, "python")]
-    categorical, columns = (
-        {match[1] for match in coded if match},
-        {name: table.column(name, "covariates") for name in names},
-    )
+    categorical = {match[1] for match in coded if match}
+    columns = {name: table.column(name, "covariates") for name in names}
     return formula, {
         name: as_categories(series) if name in categorical else as_variable(series, table.labels)
         for name, series in columns.items()

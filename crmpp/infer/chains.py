@@ -236,10 +236,8 @@ def run_chains(sampler: Sampler, inputs: Any, settings: Settings, watch: Callabl
     while True:
         if chains.divergences and halvings < _MOST_HALVINGS:
             chains.halve_steps()
-            parts, halvings = (
-                chains.run(settings.draws * thinning, thinning, "sampling with smaller steps"),
-                halvings + 1,
-            )
+            parts = chains.run(settings.draws * thinning, thinning, "sampling with smaller steps")
+            halvings = halvings + 1
             continue
         record = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *parts)
         if (converged := has_converged(watch(record["sites"]))) or thinning == MOST_THINNING:

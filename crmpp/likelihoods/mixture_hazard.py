@@ -42,11 +42,9 @@ class RowLaw(IntensityLaw):
                 )
             stratum = np.asarray(stratum, np.int32)
         self.kernel, self.measure, self.stratum = kernel, measure, stratum
-        self.log_risk, self.entry, self.weights = (
-            log_risk,
-            non_negative("entry", entry),
-            non_negative("weights", weights),
-        )
+        self.log_risk = log_risk
+        self.entry = non_negative("entry", entry)
+        self.weights = non_negative("weights", weights)
 
     def _rows(self, *more: Numeric | None) -> Shape:
         members = self.measure.batch_shape if self.stratum is None else jnp.shape(self.stratum)

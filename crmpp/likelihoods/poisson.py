@@ -66,10 +66,8 @@ class PoissonProcess(IntensityLaw):
     ) -> None:
         check_mixture(kernel, measure)
         self.kernel, self.measure, self.log_risk = kernel, measure, as_pytree(log_risk)
-        self.window, self.exposure = (
-            window if isinstance(window, Window) else Window(window),
-            positive("exposure", exposure),
-        )
+        self.window = window if isinstance(window, Window) else Window(window)
+        self.exposure = positive("exposure", exposure)
         axes = (len(kernel.factors),) if isinstance(kernel, Product) else ()
         if (axes or (1,)) != (self.window.dimension,):
             raise ValueError(f"The window has {self.window.dimension} axes, so it needs a kernel for each.")

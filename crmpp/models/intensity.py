@@ -89,10 +89,8 @@ def pattern_model(inputs: PatternInputs) -> None:
     kernel, measure = inputs.mixture.sample(prior)
     record_mixture(inputs.mixture, kernel, measure)
     if inputs.effects is not None:
-        window, log_risk = (
-            replaced(window, volumes=window.volumes * inputs.effects.sample_risk(prior, measure.batch_shape)),
-            Partial(_no_risk),
-        )
+        window = replaced(window, volumes=window.volumes * inputs.effects.sample_risk(prior, measure.batch_shape))
+        log_risk = Partial(_no_risk)
     law = PoissonProcess(kernel, measure, window, inputs.points.shape[len(measure.batch_shape)], log_risk=log_risk)
     integral = numpyro.deterministic("_integral", law.exposures(inputs.points, law.pieces))
     events = law.counts(inputs.points).sum(-1)

@@ -82,6 +82,15 @@ def settle(given: Any, cls: type) -> Any:
     return given
 
 
+def read_prior(given: Any, cls: type) -> Any:
+    """A `prior=` argument that can cross `jit`: settled now, unless it samples hyperparameters."""
+    return as_pytree(given) if is_program(given) else settle(given, cls)
+
+
+def read_kernel(given: Any) -> Any:
+    return as_pytree(given) if is_program(given) else given
+
+
 def needs_kernel(prior: Any) -> bool:
     """Whether a mixture's prior says anything of the measure, and so replaces the default of several widths."""
     return is_program(prior) or any(

@@ -90,11 +90,9 @@ def _chunk_ties(dead: DeadRows, times: EventTimes, tied: Host, least_chunks: int
     within = np.arange(len(owner)) - ends[owner]
     members = np.searchsorted(dead.event, tied)[owner] + within
     place = chunk[owner], (ends[:-1] - ends[first])[owner] + within
-    row, weight, slots = (
-        np.zeros((chunks, width), np.int32),
-        np.zeros((chunks, width)),
-        np.zeros((chunks, width), np.int32),
-    )
+    row = np.zeros((chunks, width), np.int32)
+    weight = np.zeros((chunks, width))
+    slots = np.zeros((chunks, width), np.int32)
     row[place], weight[place], slots[place] = dead.row[members], dead.weight[members], slot[owner]
     return TiedDeaths(EventTimes(*(field[index] for field in times.take(tied, len(tied) + 1))), row, weight, slots)
 

@@ -76,10 +76,8 @@ class IntensityFit(Fit):
         window = self.pattern.region
         if len(region.bounds) != len(window.bounds):
             raise ValueError(f"region must have the window's {len(window.bounds)} axes.")
-        low, high = (
-            np.maximum(region.bounds[:, 0], window.bounds[:, 0]),
-            np.minimum(region.bounds[:, 1], window.bounds[:, 1]),
-        )
+        low = np.maximum(region.bounds[:, 0], window.bounds[:, 0])
+        high = np.minimum(region.bounds[:, 1], window.bounds[:, 1])
         if (low >= high).any():
             return np.zeros((0, len(low))), np.zeros(0), self.spacing
         polygons = [each.polygon for each in (region, window) if each.outline is not None]
@@ -111,11 +109,9 @@ class IntensityFit(Fit):
 
     def simulate(self, exposure: float = 1.0, size: int = 1, *, seed: int = 0) -> list[Any]:
         """Future patterns, each from a different draw: arrays of points, or pairs of those and their types."""
-        rng, region, totals = (
-            np.random.default_rng(seed),
-            self.pattern.region,
-            self._expected(None) * positive("exposure", exposure),
-        )
+        rng = np.random.default_rng(seed)
+        region = self.pattern.region
+        totals = self._expected(None) * positive("exposure", exposure)
         require_memory(8 * size * totals.sum(1).mean(), f"{size} patterns", "Ask for fewer, or for less exposure.")
         nodes, volumes, width = self._quadrature(region, refinement=3 if len(region.bounds) < 3 else 1)
         corners, patterns = region.bounds[:, 0] + np.floor((nodes - region.bounds[:, 0]) / width) * width, []

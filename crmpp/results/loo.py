@@ -61,18 +61,14 @@ def _score_batch(log_likelihood: Host) -> Host:
     centred = log_likelihood - centre
     rough = np.einsum("dr,dr->r", centred, centred) > _MILD_SPREAD**2 * len(centred)
     ratios = np.exp(np.clip(centred, -300, 300, out=centred), out=centred)
-    fitted, held_out, k = (
-        centre + np.log(ratios.mean(0)),
-        centre - np.log((1 / ratios).mean(0)),
-        np.full(len(centre), np.nan),
-    )
+    fitted = centre + np.log(ratios.mean(0))
+    held_out = centre - np.log((1 / ratios).mean(0))
+    k = np.full(len(centre), np.nan)
     if rough.any():
         values = np.ascontiguousarray(log_likelihood[:, rough].T)
         log_weights, k[rough] = smooth_log_weights(values)
-        fitted[rough], held_out[rough] = (
-            logsumexp(values, 1) - np.log(values.shape[1]),
-            logsumexp(values + log_weights, 1),
-        )
+        fitted[rough] = logsumexp(values, 1) - np.log(values.shape[1])
+        held_out[rough] = logsumexp(values + log_weights, 1)
     return np.stack([fitted, held_out, k])
 
 

@@ -61,11 +61,9 @@ class NormalPredictive(dist.Distribution):
         if np.ndim(self.observed) == 0:
             raise ValueError("observed needs a last axis, with one value for each mean.")
         _check_prior(prior, np.shape(self.observed)[-1], ("flat", "stein"))
-        self.scale, self.future_scale, self.prior = (
-            positive("scale", scale),
-            positive("future_scale", future_scale),
-            prior,
-        )
+        self.scale = positive("scale", scale)
+        self.future_scale = positive("future_scale", future_scale)
+        self.prior = prior
         super().__init__(self.batch_shape, np.shape(self.observed)[-1:], validate_args=validate_args)
 
     @property
@@ -93,12 +91,10 @@ class NormalPredictive(dist.Distribution):
         return kept[..., None] * self.observed + spread[..., None] * jax.random.normal(noise_key, shape)
 
     def log_prob(self, value: Array) -> Array:
-        x, before, after, dimension = (
-            real(self.observed),
-            real(self.scale) ** 2,
-            real(self.future_scale) ** 2,
-            self.event_shape[0],
-        )
+        x = real(self.observed)
+        before = real(self.scale) ** 2
+        after = real(self.future_scale) ** 2
+        dimension = self.event_shape[0]
         flat = -((value - x) ** 2).sum(-1) / (2 * (before + after)) - dimension / 2 * jnp.log(
             2 * math.pi * (before + after)
         )

@@ -62,10 +62,8 @@ class PoissonPredictive(dist.Distribution):
         if np.ndim(self.concentration) == 0:
             raise ValueError("counts needs a last axis, with one count for each rate.")
         self.total_shape = total_shape(_sum(self.concentration), gamma)
-        self.exposure, self.future_exposure = (
-            positive("exposure", exposure),
-            positive("future_exposure", future_exposure),
-        )
+        self.exposure = positive("exposure", exposure)
+        self.future_exposure = positive("future_exposure", future_exposure)
         super().__init__(self.batch_shape, np.shape(self.concentration)[-1:], validate_args=validate_args)
 
     @classmethod
@@ -189,12 +187,10 @@ def poisson_risk(
     With `plug_in`, it is the risk of Poisson counts at the posterior mean.
     """
     rates, alpha = jnp.broadcast_arrays(real(non_negative("rates", rates)), real(positive("alpha", alpha)))
-    s, t, total, total_alpha = (
-        positive("exposure", exposure),
-        positive("future_exposure", future_exposure),
-        rates.sum(-1),
-        alpha.sum(-1),
-    )
+    s = positive("exposure", exposure)
+    t = positive("future_exposure", future_exposure)
+    total = rates.sum(-1)
+    total_alpha = alpha.sum(-1)
     shape, entropy = total_shape(total_alpha, gamma), t * (xlogy(rates, rates) - rates).sum(-1)
     if plug_in:
         # The estimate is (x + α) / s · (N + shape) / (N + |α|), and its sum is (N + shape) / s.

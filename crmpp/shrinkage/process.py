@@ -52,12 +52,10 @@ class NegativeBinomialProcess(dist.Distribution):
     ) -> None:
         if base.batch_shape or base.event_dim > 1 or is_discrete(base):
             raise ValueError("base must be one continuous distribution. For a discrete one, use PoissonPredictive.")
-        self.mass, self.base, self.rate, self.exposure = (
-            positive("mass", mass),
-            base,
-            positive("rate", rate),
-            positive("exposure", exposure),
-        )
+        self.mass = positive("mass", mass)
+        self.base = base
+        self.rate = positive("rate", rate)
+        self.exposure = positive("exposure", exposure)
         self.atoms = (
             np.zeros((0, *base.event_shape)) if atoms is None else checked("atoms", atoms, lambda x: x == x, "real")
         )
@@ -184,8 +182,6 @@ def sample_shrinkage_measure(
     prior = ShrinkagePrior(
         real(mass)[..., None] if is_traced(mass) else np.array([mass]), mass - 1 if gamma is None else gamma
     )
-    total, shares = (
-        numpyro.sample(f"{name}_total", prior),
-        sample_measure(f"{name}_shares", GammaProcess(mass), base, **sizes),
-    )
+    total = numpyro.sample(f"{name}_total", prior)
+    shares = sample_measure(f"{name}_shares", GammaProcess(mass), base, **sizes)
     return replaced(shares, log_weights=jax.nn.log_softmax(shares.log_weights) + jnp.log(total), name=None)

@@ -51,10 +51,8 @@ def test_intervals_follow_turnbull():
     np.testing.assert_allclose(
         fit.hazard_ratio([20.0])[:, :, 0], fit.hazard([20.0])[:, :, 1] / fit.hazard([20.0])[:, :, 0]
     )
-    answers, whole = (
-        reference("interval_censored", "bcdeter")[0],
-        crmpp.fit_hazard(frame, time=("lower", "upper"), progress=False),
-    )
+    answers = reference("interval_censored", "bcdeter")[0]
+    whole = crmpp.fit_hazard(frame, time=("lower", "upper"), progress=False)
     assert_near(converged(whole).survival(answers["times"]), answers["npmle_surv"])
 
 

@@ -52,10 +52,8 @@ def closed_form(discount, c, power, t):
 @pytest.mark.parametrize(("discount", "c"), [(0, 0.05), (0, 1.0), (0, 30.0), (0, 1e4), (0.5, 1.0), (0.9, 2.0)])
 def test_draws_have_the_closed_form_mean_and_variance(discount, c):
     fit = fit_gehan(levy.StableBetaProcess(1.0, discount, c) if discount else levy.BetaProcess(1.0, c), draws=4000)
-    draws, (mean, square) = (
-        pooled(fit.survival(TIMES)),
-        np.array([[closed_form(discount, c, k, t) for t in TIMES] for k in (1, 2)]),
-    )
+    draws = pooled(fit.survival(TIMES))
+    mean, square = np.array([[closed_form(discount, c, k, t) for t in TIMES] for k in (1, 2)])
     variance = square - mean**2
     assert_mean(draws, mean, expected_error=0.0125 * np.sqrt(variance))
     assert_mean((draws - mean) ** 2, variance, expected_error=0.025 * variance + 1e-6)

@@ -189,11 +189,9 @@ def test_every_chain_method(chain_method, float32):
     gibbs = MixtureGibbs(censored_model(kernel, LEVIES["gamma"][0]))
     mcmc = MCMC(gibbs, num_warmup=50, num_samples=1000, num_chains=2, chain_method=chain_method, progress_bar=False)
     mcmc.run(jax.random.key(0))
-    samples, columns, exposure = (
-        mcmc.get_samples(group_by_chain=True),
-        [value(t) for t in TIME[EVENT == 1]],
-        sum(map(integral, TIME)),
-    )
+    samples = mcmc.get_samples(group_by_chain=True)
+    columns = [value(t) for t in TIME[EVENT == 1]]
+    exposure = sum(map(integral, TIME))
     assert not np.array_equal(*samples["moments"])
     # The evidence is a polynomial in the mass whose powers count the clusters.
     moment, exponent = LEVIES["gamma"][1]

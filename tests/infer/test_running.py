@@ -69,11 +69,9 @@ def test_devices_give_the_single_device_posterior(processes):
 
 @pytest.mark.parametrize("function", [crmpp.fit_survival, crmpp.fit_hazard])
 def test_similar_fits_share_compiled_code_that_lowers_for_cuda(function, monkeypatch):
-    prior, calls, run = (
-        crmpp.SurvivalPrior if function is crmpp.fit_survival else crmpp.MixturePrior,
-        {},
-        workers.Workers._run,
-    )
+    prior = crmpp.SurvivalPrior if function is crmpp.fit_survival else crmpp.MixturePrior
+    calls = {}
+    run = workers.Workers._run
 
     def spy(self, function, *arguments):
         calls[function] = arguments

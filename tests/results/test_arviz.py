@@ -88,10 +88,8 @@ RAW = np.column_stack(
 ).astype(float)
 X, TIME, EVENT = (RAW - RAW.mean(0)) / RAW.std(0), VETERAN.time.to_numpy() / 1000, VETERAN.event.to_numpy()
 # R: coxph(Surv(time, event) ~ trt + karno + age + celltype, veteran)
-COXPH, COXPH_SE = (
-    np.array([0.303, -0.03269, -0.008903, -0.7765, -0.3225, -1.179]),
-    np.array([0.2057, 0.005409, 0.009224, 0.2977, 0.2689, 0.2964]),
-)
+COXPH = np.array([0.303, -0.03269, -0.008903, -0.7765, -0.3225, -1.179])
+COXPH_SE = np.array([0.2057, 0.005409, 0.009224, 0.2977, 0.2689, 0.2964])
 
 
 def spntr(X, data):

@@ -95,10 +95,8 @@ class Scheme:
     def _events(self, reading: Reading, times: dict[str, Array]) -> tuple[dict[str, Events], Array]:
         events, overflow = {}, jnp.asarray(False)
         for name, site in reading.observed.items():
-            capacity, counts = (
-                event_capacity(site, self.sizes.max_events),
-                site.completed(times.get(name)).counts().astype(int),
-            )
+            capacity = event_capacity(site, self.sizes.max_events)
+            counts = site.completed(times.get(name)).counts().astype(int)
             row = jnp.repeat(jnp.arange(len(counts)), counts, total_repeat_length=capacity)
             events[name] = Events(row, site.members()[0][row], jnp.arange(capacity) < counts.sum())
             overflow |= counts.sum() > capacity

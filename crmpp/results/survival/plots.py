@@ -62,11 +62,9 @@ def _overlay(fit: "SurvivalFit", ax: Any, groups: list[Host], grid: Host, curve:
     subjects, lines, ticks = fit.sample.subjects, list(ax.lines[-len(groups) :]), ax.get_xticks()
     ticks, counts = ticks[(ticks >= grid[0]) & (ticks <= grid[-1])], []
     for rows, line in zip(groups, lines, strict=True):
-        time, weights, entry = (
-            subjects.time[rows],
-            subjects.weights[rows],
-            None if subjects.entry is None else subjects.entry[rows],
-        )
+        time = subjects.time[rows]
+        weights = subjects.weights[rows]
+        entry = None if subjects.entry is None else subjects.entry[rows]
         counts.append(
             sum_at_risk(
                 weights, entry, time, np.where(ticks == subjects.origins.min(), np.nextafter(ticks, np.inf), ticks)
@@ -122,10 +120,8 @@ def _plot_curves(
 ) -> Any:
     grid, steps = _grid(fit, times), isinstance(fit.baseline, StepBaseline)
     draws = getattr(fit, kind)(from_days(grid, fit.sample.subjects.time_kind), **who)
-    ax, who = (
-        plot_bands(draws, ax, prob, simultaneous, steps),
-        {key: value for key, value in who.items() if key != "by_mark"},
-    )
+    ax = plot_bands(draws, ax, prob, simultaneous, steps)
+    who = {key: value for key, value in who.items() if key != "by_mark"}
     limits = fit.sample.follow_up(fit.sample.resolve(**who)[1]).repeat(draws.sizes.get("mark", 1))
     curves = list(ax.lines[-len(limits) :])
     groups = _groups(fit, who) if kind == "survival" else None

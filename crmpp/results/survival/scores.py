@@ -25,12 +25,10 @@ def log_likelihood(
     baseline: Baseline, classes: Classes | None, subjects: Subjects, rows: Host, risks: Host, edges: Host | None
 ) -> Host:
     """Shaped (draw, row), for rows of one stratum. With `edges`, an event is scored by the probability of its bin."""
-    stratum, time, start, event = (
-        subjects.stratum[rows[0]],
-        subjects.time[rows],
-        subjects.start[rows],
-        subjects.event[rows],
-    )
+    stratum = subjects.stratum[rows[0]]
+    time = subjects.time[rows]
+    start = subjects.start[rows]
+    event = subjects.event[rows]
 
     def depth(times: Host) -> Host:
         distinct, which = np.unique(times, return_inverse=True)

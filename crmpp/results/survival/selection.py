@@ -228,10 +228,8 @@ class Sample:
     def replicate_curves(self, baseline: Baseline, at: Host, replicates: int, seed: int) -> tuple[Host, Host]:
         subjects = self.subjects
         empirical.require_exact_times(subjects, "The predictive check")
-        draws, rows = (
-            slice(0, None, max(1, len(self.effects) // replicates)),
-            np.arange(len(subjects)).repeat(subjects.weights.astype(int)),
-        )
+        draws = slice(0, None, max(1, len(self.effects) // replicates))
+        rows = np.arange(len(subjects)).repeat(subjects.weights.astype(int))
         events = self._simulate_fitted(baseline.subset(draws), self.effects.subset(draws), rows, seed)[..., 0]
         censoring = empirical.sample_censoring(np.random.default_rng(seed), subjects, rows, len(events))
         entry = None if subjects.entry is None else subjects.entry[rows]

@@ -48,10 +48,8 @@ class StepMeasure:
                 )
             return self._plain_totals
         assert self.event_mark is not None and self.atom_mark is not None and self.drift_marks is not None
-        fixed, atoms = (
-            self.fixed[..., None] * classes(self.event_mark),
-            self.atom_size[..., None] * classes(self.atom_mark),
-        )
+        fixed = self.fixed[..., None] * classes(self.event_mark)
+        atoms = self.atom_size[..., None] * classes(self.atom_mark)
         return running_total(fixed), running_total(atoms), classes(self.drift_marks).mean(0)
 
     def cumulative(self, times: Host, classes: Classes | None, inclusive: bool = True) -> Host:
@@ -138,10 +136,8 @@ def step_measures(data: SurvivalData, paths: HazardPath, has_mark_law: bool) -> 
             pick(atom_time, order), pick(atom_size, order), shared_if_equal(grid), shared_if_equal(drift),
         )  # fmt: skip
         if atoms is not None and paths.marks is not None:
-            measure.event_mark, measure.atom_mark = (
-                atoms.mark[own],
-                pick(np.asarray(paths.marks[:, stratum], float), order),
-            )
+            measure.event_mark = atoms.mark[own]
+            measure.atom_mark = pick(np.asarray(paths.marks[:, stratum], float), order)
             drawn = measure.atom_mark.swapaxes(0, 1).reshape(-1, atoms.mark.shape[1])[:_DRIFT_MARKS]
             measure.drift_marks = drawn if has_mark_law else atoms.distinct[: atoms.num_distinct]
         if not all(np.isfinite(part).all() for part in (measure.fixed, atom_size, drift)):
