@@ -29,6 +29,8 @@ from crmpp.results.intensity import IntensityFit, total_law
 from crmpp.results.mixtures import MixtureDraws, fixed_mixture
 
 TUNING = Tuning(num_warmup=200, path_length=2.5, max_steps=96, target_accept_prob=0.7)
+_MANY_POINTS = 20_000  # from here on the chains start far from the posterior, and need longer to find its scales
+_TUNING_FOR_MANY = TUNING._replace(num_warmup=300, target_accept_prob=0.8)
 _TOTAL_STREAM = 5
 
 
@@ -152,7 +154,8 @@ class _Problem:
             self.effects(centroids, volumes),
         )
         if method == "auto":
-            run = run_chains(Hamiltonian(gridded_model, TUNING, ("mu", "mu_base")), inputs, settings, watch)
+            tuning = TUNING if len(pattern.points) < _MANY_POINTS else _TUNING_FOR_MANY
+            run = run_chains(Hamiltonian(gridded_model, tuning, ("mu", "mu_base")), inputs, settings, watch)
         else:
             run = sample_by(method, gridded_model, inputs, settings, len(pattern.points), watch)
         return build(
