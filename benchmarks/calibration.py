@@ -18,8 +18,8 @@ from scipy import stats
 import crmpp
 from benchmarks.support import show
 from crmpp import kernels, levy
-from crmpp.fit import hazard
 from crmpp.fit.common import Layout
+from crmpp.fit.hazard_problem import HazardProblem
 from crmpp.fit.smooth import bumps
 from crmpp.infer import chains
 from crmpp.infer.workers import cores
@@ -149,7 +149,7 @@ def default_hazard(rng):
 
     with (
         mock.patch.object(bumps, "choose_warp", lambda _: bumps.Warp(0.0, 1 / np.expm1(1.3), 1.3)),
-        mock.patch.object(hazard._Problem, "totals", lambda _: (np.array(50.0), np.array(40.0))),
+        mock.patch.object(HazardProblem, "totals", lambda _: (np.array(50.0), np.array(40.0))),
         mock.patch.object(Layout, "event_centres", lambda _: np.zeros((1, 1, 1))),
     ):
         stop = rng.uniform(0.5, 1, rows)

@@ -138,9 +138,10 @@ class _Problem:
         require_memory(
             2 * self.path_size * len(self.keys), "Draws of the baseline", "Ask for fewer draws, or merge strata."
         )
-        paths = self.settings.workers.map(
-            self.draw_path, self.shared, (self.keys, sites), self.path_batch, "drawing the baseline"
-        )
+        workers, draws = self.settings.workers, (self.keys, sites)
+        paths = workers.map(self.draw_path, self.shared, draws, self.path_batch, "drawing the baseline")
+        if np.isnan(paths.fixed).any():  # the first stage's inputs may lack the quadrature for ties that a draw needs
+            paths = workers.map(self.draw_path, workers.share(self.inputs), draws, self.path_batch)
         measures = step_measures(data, paths, is_program(prior) or prior.marks is not None)
         return StepBaseline([measures[stratum::strata] for stratum in range(strata)])
 

@@ -90,7 +90,7 @@ class Hamiltonian(Sampler):
 
     def step(self, key: Array, state: Any, inputs: Any) -> tuple[Any, Record]:
         target = Target(self.model, (inputs,))
-        state = hamiltonian_step(jax.random.normal(key, (len(state.z) + 2,)), state, target.potential, self.tuning)
+        state = hamiltonian_step(jax.random.normal(key, (state.noise_size,)), state, target.potential, self.tuning)
         sites = {name: value for name, value in target.constrain(state.z).items() if name not in self.unrecorded}
         return state, {"sites": sites, "stats": hamiltonian_stats(state)}
 
@@ -237,7 +237,7 @@ def run_chains(sampler: Sampler, inputs: Any, settings: Settings, watch: Callabl
         if chains.divergences and halvings < _MOST_HALVINGS:
             chains.halve_steps()
             parts = chains.run(settings.draws * thinning, thinning, "sampling with smaller steps")
-            halvings = halvings + 1
+            halvings += 1
             continue
         record = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *parts)
         if (converged := has_converged(watch(record["sites"]))) or thinning == MOST_THINNING:

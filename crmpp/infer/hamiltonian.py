@@ -42,6 +42,11 @@ class HamiltonianState(NamedTuple):
     diverging: Array
     rng_key: Array | None = None
 
+    @property
+    def noise_size(self) -> int:
+        """How many standard normals a transition takes: the momentum, the path's length and the decision."""
+        return len(self.z) + 2
+
 
 def as_uniform(normals: Array) -> Array:
     """One draw of normals can serve a whole transition, and each further draw would take long to compile."""
@@ -66,7 +71,7 @@ def start_hamiltonian(z: Array, tuning: Tuning) -> HamiltonianState:
 def hamiltonian_step(
     noise: Array, state: HamiltonianState, potential: Callable[[Array], Array], tuning: Tuning
 ) -> HamiltonianState:
-    """One transition, from len(z) + 2 standard normals.
+    """One transition, from `state.noise_size` standard normals.
 
     It stores no gradient, so the potential may change between calls, as in a Gibbs scheme.
     """
@@ -125,7 +130,7 @@ class JitteredHMC(ModelKernel):
 
     def advance(self, state: HamiltonianState, target: Target) -> HamiltonianState:
         key, step_key = jax.random.split(state.rng_key)
-        noise = jax.random.normal(step_key, (len(state.z) + 2,))
+        noise = jax.random.normal(step_key, (state.noise_size,))
         return hamiltonian_step(noise, state, target.potential, Tuning(self._num_warmup, *self._settings))._replace(
             rng_key=key
         )

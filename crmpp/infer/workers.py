@@ -152,7 +152,7 @@ class Workers:
         """Start compiling, on a spare core, what `map` will soon need."""
         if self.mesh is None:
             batch = jax.tree.map(lambda leaf: np.repeat(leaf[:1], math.prod(batching), 0), example)
-            traced = in_background(_mapped.lower, function, None, batching.rounds, shared, batch, pool="compile")
+            traced = in_background(_mapped.lower, function, None, batching.rounds, shared, batch, pool="trace")
             self._tracing.append(traced)
             self._preparing[function] = in_background(lambda: traced.result().compile(), pool="compile")
 
@@ -165,8 +165,9 @@ class Workers:
     ) -> Any:
         """`function(shared, input)` for each input along the first axis. Results are NumPy arrays."""
         total, size = len(jax.tree.leaves(inputs)[0]), math.prod(batching)
-        if function in self._preparing:
-            self._preparing.pop(function).result()
+        # One that has not begun may be queued behind an earlier fit's compilation, which this call need not wait for.
+        if (preparing := self._preparing.pop(function, None)) and not preparing.cancel():
+            preparing.result()
         outputs: list[Host] = []
         structure: list[Any] = []
 

@@ -15,7 +15,7 @@ from crmpp import levy
 from crmpp.distributions import FergusonKlass, FixedJump, NeutralToTheRight
 from crmpp.infer import LaplaceMetropolis, independent
 from crmpp.observations import deaths
-from tests.fits.cases import assert_agree, moments
+from tests.fits.cases import moments
 from tests.support import assert_mean, reference, run_mcmc, some_long, standard_error
 
 GEHAN = crmpp.datasets.gehan().query("treat == '6-MP'")
@@ -229,14 +229,27 @@ def test_hyperparameters_can_have_priors():
     assert_mean(np.log(fit.posterior["rate"]), (weights * log_rate).sum(), chains=True)
 
 
-def test_a_laplace_fit_is_used_only_where_it_meets_the_accuracy_rule(monkeypatch):
-    monkeypatch.setattr(independent, "COSTLY_VALUES", 0)
+def test_interpolated_draws_agree_with_evaluated_ones(monkeypatch):
+    options = {"time": "time", "event": "event", "covariates": "karno + age", "progress": False}
+    quick = crmpp.fit_survival(crmpp.datasets.veteran(), **options)
+    monkeypatch.setattr(independent, "_TOLERANCE", 0.0)
+    exact = crmpp.fit_survival(crmpp.datasets.veteran(), **options)
+    assert exact.notes["log_density_error"] == 0 < quick.notes["log_density_error"] < 0.005
+    assert (quick.coefficients == exact.coefficients).mean() > 0.99
+
+
+def test_a_baseline_gets_the_quadrature_for_ties_that_its_coefficients_did_without(monkeypatch):
+    """The first stage is made to return a draw far in the tail, where the series for ties fails."""
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame({"x": rng.normal(size=3000)})
-    frame["time"] = rng.exponential(np.exp(-0.5 * frame.x))
-    options = {"time": "time", "event": True, "covariates": "x", "progress": False}
-    normal = crmpp.fit_survival(frame, **options)
-    assert normal.notes["method"] == "laplace"
-    assert crmpp.fit_survival(frame[:12].assign(x=np.arange(12) < 3), **options).notes["method"] != "laplace"
-    monkeypatch.undo()
-    assert_agree(normal.coefficients, crmpp.fit_survival(frame, **options).coefficients)
+    frame = pd.DataFrame({"time": np.minimum(np.arange(400) // 4 + 1, 20), "x": rng.normal(size=400)})
+    run = independent.BatchedMetropolis.run
+
+    def stray(self, frame, strict):
+        found = run(self, frame, strict)
+        assert strict
+        found.sites["beta"][0, 0] = 200.0
+        return found
+
+    monkeypatch.setattr(independent.BatchedMetropolis, "run", stray)
+    fit = crmpp.fit_survival(frame, time="time", event=frame.time < 20, covariates="x", draws=200, progress=False)
+    assert np.isfinite(fit.survival(10.0, log_risk=[0.0])).all()

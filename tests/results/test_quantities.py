@@ -1,3 +1,4 @@
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -183,3 +184,14 @@ def test_a_stratum_is_never_ignored_or_guessed(who):
     fit = crmpp.fit_survival(**OPTIONS, strata="celltype", draws=10)
     with pytest.raises(ValueError, match="stratum="):
         fit.survival(100.0, **who)
+
+
+def test_memory_grows_only_in_proportion_to_the_scores():
+    fit, scores = crmpp.fit_survival(**OPTIONS, chains=1, draws=10), np.linspace(-1, 1, 20_000)
+    at_zero = fit.survival(100.0, log_risk=[0.0]).values
+    tracemalloc.start()
+    curves = fit.survival(100.0, log_risk=scores)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * curves.nbytes
+    np.testing.assert_allclose(curves, at_zero ** np.exp(scores)[:, None])

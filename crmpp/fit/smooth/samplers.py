@@ -45,7 +45,7 @@ class GuidedState(NamedTuple):
 
     @property
     def noise_size(self) -> int:
-        return _SHAPE_NOISE + len(self.hamiltonian.z) + 2
+        return _SHAPE_NOISE + self.hamiltonian.noise_size
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,10 @@ class Effects:
 
 @dataclass
 class Members:
-    """Members in order of `curve`. One that stands for a bin of subjects lies `side` s.d. from the bin's mean score."""
+    """Members in order of `curve`. One that stands for a bin of subjects lies `side` s.d. from the bin's mean score.
+
+    `x` has a row of terms for each member or, if the coefficients are the scores themselves, the place of its score.
+    """
 
     x: Host
     stratum: Host
@@ -57,7 +60,7 @@ class Members:
     def risks(self, coefficients: Host) -> Host:
         """Shaped (draw, member, cause)."""
         by_cause = coefficients.transpose(0, 2, 1)
-        scores = np.tensordot(by_cause, self.x, (2, 1))
+        scores = by_cause[..., self.x] if self.x.ndim == 1 else np.tensordot(by_cause, self.x, (2, 1))
         if self.spread is not None:
             squares = (by_cause[..., None] * by_cause[..., None, :]).reshape(*by_cause.shape[:2], -1)
             scores += self.side * np.sqrt(

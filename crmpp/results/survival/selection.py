@@ -166,7 +166,7 @@ class Sample:
         scores = scores[None, :, None] if scores.ndim == 1 else scores.reshape(len(self.effects), scores.shape[2], -1)
         effects = replace(self.effects, coefficients=np.broadcast_to(scores, (len(self.effects), *scores.shape[1:])))
         rows = np.arange(scores.shape[1])
-        return effects, individuals(np.eye(len(rows)), np.broadcast_to(stratum, rows.shape)), {"row": rows}
+        return effects, individuals(rows, np.broadcast_to(stratum, rows.shape)), {"row": rows}
 
     def follow_up(self, members: Members) -> Host:
         """For each curve, the last time at which all of its strata have data."""
