@@ -114,7 +114,10 @@ CASES = {
     "survival 10,000 skewed, 90% censored": lambda: fitting(SURVIVAL, simulate_cox(10_000, censoring=0.9, skewed=True)),
     "survival 100,000 tied": lambda: fitting(SURVIVAL, tied(100_000)),
     "survival 10,000, 50 terms": lambda: fitting(SURVIVAL, simulate_cox(10_000, 50)),
-    "survival 20,000, 1,000 strata": lambda: fitting(SURVIVAL, grouped(20_000, 1000), strata="group"),
+    "survival 2,000, 100 strata": lambda: fitting(SURVIVAL, grouped(2000, 100), strata="group"),
+    "survival 20,000, 1,000 strata, coefficients alone": lambda: fitting(
+        SURVIVAL, grouped(20_000, 1000), False, strata="group"
+    ),
     "survival 5,000, 1,000 frailties": lambda: fitting(SURVIVAL, grouped(5000, 1000), frailty="group"),
     "survival 1,000,000": lambda: fitting(SURVIVAL, simulate_cox(10**6)),
     "survival 1,000,000, coefficients alone": lambda: fitting(SURVIVAL, simulate_cox(10**6), False),
@@ -189,6 +192,7 @@ def main(*prefixes):
         if name.startswith(prefixes or ""):
             command = [sys.executable, "-m", "benchmarks.breadth", name, str(time.time())]
             rows.append(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1]))
+            print(rows[-1], file=sys.stderr, flush=True)
     show("Cold and warm calls (those over 12 s run once)", rows)
 
 

@@ -33,5 +33,7 @@ def _free_compiled_code():
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
     """These modules compile much and run little, so optimising their code would take longer than it saves."""
-    quick = request.module.__name__.startswith(("tests.levy", "tests.likelihoods", "tests.test_contract"))
-    jax.config.update("jax_disable_most_optimizations", quick)
+    quick = "levy", "likelihoods", "measures", "shrinkage", "infer.test_gibbs", "results.test_input", "test_contract"
+    jax.config.update(
+        "jax_disable_most_optimizations", request.module.__name__.removeprefix("tests.").startswith(quick)
+    )

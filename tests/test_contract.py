@@ -20,6 +20,7 @@ from crmpp.distributions import (
     PanelCounts,
     PoissonProcess,
 )
+from tests.support import some_long
 
 PROBS = np.array([0.01, 0.29, 0.7])
 DATA = crmpp.SurvivalData([1.0, 2.0, 3.0, 4.0], [1, 1, 0, 1])
@@ -54,6 +55,7 @@ def test_every_distribution_has_a_row():
     }
 
 
+@pytest.mark.parametrize("precision", some_long(["float32", "float64"], "float32"), indirect=True)
 @pytest.mark.parametrize("name", LAWS)
 def test_contract(name, precision):
     make, key, parameters = LAWS[name], jax.random.key(0), np.array([1.5, 3.0])

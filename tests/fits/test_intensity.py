@@ -65,6 +65,7 @@ def test_datetimes_and_replicates(coal):
     assert fit.simulate()[0].dtype.kind == "M"
 
 
+@pytest.mark.long
 def test_flat_intensity_does_not_sag_at_the_edges():
     points = 6e5 + stats.qmc.Halton(2, seed=0).random(200)
     fit = crmpp.fit_intensity(points, [(6e5, 6e5 + 1)] * 2, **QUICK)

@@ -112,7 +112,8 @@ def simulate_from_the_prior(rng, discount, c, rows):
     return frame, [1 - mass[places <= 1].sum(), mass[(places <= 2) & (marks == 1)].sum()]
 
 
-@pytest.mark.parametrize(("discount", "c"), some_long([(0.0, 3.0), (0.3, 2.0)], (0.3, 2.0)))
+@pytest.mark.long
+@pytest.mark.parametrize(("discount", "c"), [(0.0, 3.0), (0.3, 2.0)])
 def test_posterior_ranks_of_the_truth_are_uniform(discount, c):
     """Each replicate is a stratum, so that one fit serves them all."""
     rng = np.random.default_rng(1)
@@ -137,7 +138,7 @@ def test_posterior_ranks_of_the_truth_are_uniform(discount, c):
         assert stats.chisquare(np.bincount(ranks // 10, minlength=10)).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("covariates", [None, "x"])
+@pytest.mark.parametrize("covariates", some_long([None, "x"], "x"))
 def test_pooling_event_times_meets_the_accuracy_rule(covariates, monkeypatch):
     rng = np.random.default_rng(0)
     x = rng.normal(size=5000)

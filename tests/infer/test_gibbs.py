@@ -115,7 +115,7 @@ CASES = [(k, p) for k in KERNELS for p in ("gamma", "generalized gamma")] + [
 
 @pytest.mark.parametrize(
     ("kernel_name", "levy_name"),
-    some_long(CASES, ("Gaussian", "gamma"), ("Dykstra-Laud", "gamma"), ("Ornstein-Uhlenbeck", "generalized gamma")),
+    some_long(CASES, ("Gaussian", "gamma")),
 )
 def test_gibbs_and_nuts_match_enumeration(kernel_name, levy_name):
     (kernel, value, integral), (process, intensity) = KERNELS[kernel_name], LEVIES[levy_name]
@@ -130,7 +130,9 @@ def test_gibbs_and_nuts_match_enumeration(kernel_name, levy_name):
 
 
 @pytest.mark.parametrize(
-    "base", [dist.Uniform(), crmpp.Cells(Y[20::40], 0.0, np.full(50, 0.02))], ids=["diffuse", "discrete"]
+    "base",
+    [pytest.param(dist.Uniform(), marks=pytest.mark.long), crmpp.Cells(Y[20::40], 0.0, np.full(50, 0.02))],
+    ids=["diffuse", "discrete"],
 )
 def test_coefficient_and_mass_are_updated_by_nuts(base):
     kernel, value, integral = KERNELS["Gaussian"]
@@ -183,7 +185,7 @@ def test_intervals_panel_counts_points_and_strata():
 
 
 @pytest.mark.filterwarnings("ignore:There are not enough devices", "ignore:Some donated buffers")
-@pytest.mark.parametrize("chain_method", ["sequential", "vectorized", "parallel", jax.vmap])
+@pytest.mark.parametrize("chain_method", some_long(["sequential", "vectorized", "parallel", jax.vmap], "vectorized"))
 def test_every_chain_method(chain_method, float32):
     kernel, value, integral = KERNELS["Gaussian"]
     gibbs = MixtureGibbs(censored_model(kernel, LEVIES["gamma"][0]))

@@ -7,10 +7,10 @@ from scipy import stats
 
 from crmpp import levy
 from tests.levy.families import FAMILIES, increment, integral, size
-from tests.support import assert_mean
+from tests.support import assert_mean, some_long
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", some_long(FAMILIES, "gamma", "generalized gamma", "beta", "stable-beta", "custom"))
 def test_methods_match_quadrature(name, precision):
     make, untilted = FAMILIES[name]
     close = {"rel": 1e-7 if precision == "float64" else 1e-4}

@@ -99,6 +99,7 @@ def test_mistakes_are_explained():
         MixtureHazard(kernels.Falling(), crmpp.Measure(np.zeros(2), np.zeros((2, 2))), stratum=[1, 2])
 
 
+@pytest.mark.long
 def test_poisson_process_on_a_polygon_with_a_covariate():
     window = shapely.Polygon([(0, 0), (1, 0), (0, 1)], holes=[[(0.1, 0.1), (0.3, 0.1), (0.3, 0.3), (0.1, 0.3)]])
     mu = crmpp.Measure(np.array([[0.6, 0.2]]), np.log([10.0]), event_dim=1)

@@ -13,7 +13,7 @@ from scipy import stats
 from crmpp import SurvivalData, levy
 from crmpp.distributions import NeutralToTheRight
 from crmpp.numerics.laws import cumulative_hazard, inverse_cumulative_hazard
-from tests.support import assert_mean
+from tests.support import assert_mean, some_long
 
 
 def stable_beta(discount, c):
@@ -169,7 +169,7 @@ def posterior(law, count=20_000):
     return jax.jit(jax.vmap(lambda key: law.sample_posterior(key).fixed))(jax.random.split(jax.random.key(0), count))
 
 
-@pytest.mark.parametrize("name", PRIORS)
+@pytest.mark.parametrize("name", some_long(PRIORS, "beta", "gamma"))
 def test_fixed_jumps_given_covariates(name):
     rows = ROWS | {"weights": np.where(np.arange(10) == 4, 30, ROWS["weights"])}
     draws = posterior(
@@ -182,7 +182,7 @@ def test_fixed_jumps_given_covariates(name):
             assert_mean(np.exp(-u * draws[:, column]), float(expected), expected_error=1e-5)
 
 
-@pytest.mark.parametrize("name", ["beta", "stable-beta", "gamma"])
+@pytest.mark.parametrize("name", some_long(["beta", "stable-beta", "gamma"], "stable-beta"))
 def test_tied_marks_are_summed_over_their_orders(name):
     counts, density = [1, 1, 4], PRIORS[name][1]
     data = SurvivalData([2.0, 2, 2, 3], [1, 1, 1, 0], mark=[0, 1, 2, 0], weights=[*counts, 1])

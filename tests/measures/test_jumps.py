@@ -115,7 +115,10 @@ def assert_prior_moments(mass, total, chains=True):
 
 
 @pytest.mark.parametrize(
-    ("site", "groups"), [*((site, None) for site in SITES), ("cells", 3), ("atoms", 3), ("jumps", 3)]
+    ("site", "groups"),
+    some_long(
+        [*((site, None) for site in SITES), ("cells", 3), ("atoms", 3), ("jumps", 3)], ("cells", 3), ("jumps", None)
+    ),
 )
 def test_nuts_reproduces_the_prior(site, groups, float32):
     model = mass_and_total(SITES[site], groups)
@@ -125,6 +128,7 @@ def test_nuts_reproduces_the_prior(site, groups, float32):
     assert_prior_moments(direct["mass"], direct["total"], chains=False)
 
 
+@pytest.mark.long
 def test_hmc_gibbs_reproduces_the_prior():
     def model():
         numpyro.sample("coin", dist.Bernoulli(0.5))
@@ -137,7 +141,7 @@ def test_hmc_gibbs_reproduces_the_prior():
     assert_prior_moments(samples["mass"], samples["total"])
 
 
-@pytest.mark.parametrize("size", [{"num_cells": 2}, {"num_jumps": 6}], ids=str)
+@pytest.mark.parametrize("size", some_long([{"num_cells": 2}, {"num_jumps": 6}], {"num_jumps": 6}), ids=str)
 @pytest.mark.parametrize(
     "family", some_long([levy.GeneralizedGammaProcess, levy.StableBetaProcess], levy.GeneralizedGammaProcess)
 )

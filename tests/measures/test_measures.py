@@ -20,7 +20,7 @@ def draws_of(function, count=4000):
     return np.asarray(jax.jit(jax.vmap(lambda key: numpyro.handlers.seed(function, key)()))(keys))
 
 
-@pytest.mark.parametrize("name", some_long(FAMILIES, "gamma", "stable", "beta", "custom"))
+@pytest.mark.parametrize("name", some_long(FAMILIES, "gamma", "beta"))
 def test_laplace_functional_of_equation_1(name):
     make, density = FAMILIES[name]
     process = make()

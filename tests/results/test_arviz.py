@@ -17,6 +17,7 @@ from crmpp.distributions import MixtureHazard, NeutralToTheRight
 from crmpp.infer import JitteredHMC, MixtureGibbs
 from crmpp.results import loo
 from tests.results.conftest import OPTIONS
+from tests.support import some_long
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(Pareto|shape parameter)", "ignore::DeprecationWarning", "ignore::PendingDeprecationWarning"
@@ -110,6 +111,7 @@ def hazard(X, time, event):
 PROGRAMS = {"spntr": (spntr, (X, crmpp.SurvivalData(TIME, EVENT))), "hazard": (hazard, (X, TIME, EVENT))}
 
 
+@pytest.mark.parametrize("precision", some_long(["float32", "float64"], "float32"), indirect=True)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_hand_written_programs_under_default_nuts(name, precision, cox):
     model, arguments = copy.deepcopy(PROGRAMS[name])  # JAX remembers the precision at which it saw an array
