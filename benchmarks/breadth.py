@@ -41,6 +41,11 @@ def grouped(rows, groups):
     return simulate_cox(rows).assign(group=np.arange(rows) % groups)
 
 
+def marked(rows):
+    frame = simulate_cox(rows, 0)
+    return frame.assign(size=np.random.default_rng(0).normal(2 * frame.time, 0.7))
+
+
 def bootstrap(with_curves):
     lung = real_data("lung")
 
@@ -133,6 +138,8 @@ CASES = {
     "hazard 5,000, 1,000 frailties": lambda: fitting(HAZARD, grouped(5000, 1000), frailty="group"),
     "hazard 10,000, no terms": lambda: fitting(HAZARD, simulate_cox(10_000, 0)),
     "hazard 1,000,000, no terms": lambda: fitting(HAZARD, simulate_cox(10**6, 0)),
+    "hazard 1,000, chosen kernel": lambda: fitting(HAZARD, simulate_cox(1000), kernel=crmpp.kernels.Gaussian(0.7)),
+    "hazard 150, continuous marks": lambda: fitting(HAZARD, marked(150), mark="size"),
     "hazard program 1,000": lambda: program("mixture", 1000),
     "results loo, 100,000": lambda: after(SURVIVAL, 100_000, lambda fit, frame: fit.loo()),
     "results 1,000 rows at 100 times": lambda: after(

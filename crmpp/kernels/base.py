@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 
-from crmpp.numerics.arrays import Numeric, real
+from crmpp.numerics.arrays import Numeric, Shape, real
 
 
 def matmul(a: Numeric, b: Numeric) -> Array:
@@ -25,6 +25,7 @@ class Pieces(NamedTuple):
     spread: Array
     weights: Array | None
     stratum: Numeric | None = None
+    grid: Shape | None = None
 
     def by_row(self, array: Array, event_dim: int = 0) -> Array:
         return array if self.stratum is None or array.ndim == 1 + event_dim else array[self.stratum]

@@ -1,11 +1,13 @@
 """Kernels on several axes."""
 
 import math
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from crmpp.kernels.base import Kernel
+from crmpp.kernels.base import Kernel, Pieces
 from crmpp.numerics.arrays import Numeric, pytree, real
 
 
@@ -35,3 +37,24 @@ class Product(Kernel):
 
     def per_piece(self, t: Numeric) -> Array:
         return real(t)[..., None, :]
+
+    def _mix_by_axis(self, value: Callable[..., Array], pieces: Pieces, *points: Numeric) -> Array | None:
+        """On a grid, each factor need only be evaluated along its own axis. None if the pieces or factors forbid it."""
+        grid, weights = pieces.grid, pieces.weights
+        if grid is None or weights is None or pieces.locations.ndim > 2 or any(map(jnp.ndim, jax.tree.leaves(self))):
+            return None
+        weights = pieces.by_row(weights)
+        operands = [weights.reshape(*weights.shape[:-1], *grid), [..., *range(len(grid))]]
+        places = self._axes(pieces.locations, pieces.spread)
+        for axis, at in enumerate(self._axes(*map(self.per_piece, points))):
+            line = slice(0, math.prod(grid[axis:]), math.prod(grid[axis + 1 :]))
+            operands += [value(self.factors[axis], *at, *(part[line] for part in places[axis])), [..., axis]]
+        return jnp.einsum(*operands, [...], precision="highest")
+
+    def mix(self, t: Numeric, pieces: Pieces) -> Array:
+        mixed = self._mix_by_axis(lambda kernel, *where: kernel(*where), pieces, t)
+        return super().mix(t, pieces) if mixed is None else mixed
+
+    def mix_integral(self, low: Numeric, high: Numeric, pieces: Pieces) -> Array:
+        mixed = self._mix_by_axis(lambda kernel, *where: kernel.integral(*where), pieces, low, high)
+        return super().mix_integral(low, high, pieces) if mixed is None else mixed

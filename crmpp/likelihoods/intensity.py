@@ -22,7 +22,8 @@ class IntensityLaw(dist.Distribution):
 
     @property
     def pieces(self) -> Pieces:
-        return Pieces(self.measure.locations, self.measure.widths, self.measure.weights, self.stratum)
+        measure = self.measure
+        return Pieces(measure.locations, measure.widths, measure.weights, self.stratum, measure.grid)
 
     @abstractmethod
     def counts(self, value: Array) -> Array:

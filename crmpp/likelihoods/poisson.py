@@ -94,7 +94,8 @@ class PoissonProcess(IntensityLaw):
         axis = -2 - self.kernel.event_dim
         y, spread = (jnp.expand_dims(part, axis) if part.ndim >= -axis else part for part in pieces[:2])
         weights = pieces.weights if pieces.weights is None or pieces.weights.ndim == 1 else pieces.weights[..., None, :]
-        return real(self.exposure)[..., None] * self._risk(points) * self.kernel.mix(points, Pieces(y, spread, weights))
+        mixed = self.kernel.mix(points, Pieces(y, spread, weights, grid=pieces.grid))
+        return real(self.exposure)[..., None] * self._risk(points) * mixed
 
     def intensity(self, points: Numeric) -> Array:
         """λ at `points`, along a last axis."""

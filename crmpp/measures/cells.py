@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from crmpp.numerics.arrays import Numeric, counted, leading, real
+from crmpp.numerics.arrays import Numeric, Shape, counted, leading, real
 from crmpp.numerics.laws import quantile, unwrapped
 
 MOST_CELLS = 2**22
@@ -71,6 +71,19 @@ def cut(base: dist.Distribution, num_cells: int | tuple[int, ...] | None) -> Cel
         jnp.moveaxis(jnp.broadcast_to(part, (len(levels), *base.shape())), 0, batch) for part in (centres, widths)
     )
     return Cells(centres, widths, np.full(len(levels), 1 / len(levels)))
+
+
+def grid_of(base: dist.Distribution | Cells, num_cells: int | tuple[int, ...] | None) -> Shape | None:
+    """The number of cells along each axis, if `cut` lays them out as one rectangular grid on several axes."""
+    if (
+        isinstance(base, Cells)
+        or num_cells is None
+        or base.batch_shape
+        or not base.event_dim
+        or unwrapped(base).event_dim
+    ):
+        return None
+    return tuple(map(int, np.broadcast_to(num_cells, base.event_shape)))
 
 
 def coarse_cells(base: dist.Distribution, about: int) -> Cells:

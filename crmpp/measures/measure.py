@@ -20,11 +20,12 @@ class Measure:
     widths: Array
     event_dim: int = static()
     name: str | None = static(default=None)
+    grid: Shape | None = static(default=None)  # the pieces along each axis, if they form a grid in row-major order
 
     def __init__(self, locations: Numeric, log_weights: Numeric, widths: Numeric = 0.0, event_dim: int = 0) -> None:
         self.locations, self.log_weights, self.event_dim = jnp.asarray(locations), real(log_weights), event_dim
         self.widths = jnp.broadcast_to(real(widths), self.locations.shape)
-        self.name = None
+        self.name = self.grid = None
 
     @property
     def batch_shape(self) -> Shape:

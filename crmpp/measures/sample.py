@@ -15,7 +15,7 @@ from numpyro.distributions import constraints
 from crmpp.levy import Levy
 from crmpp.levy.local import LocalLevy, levy_at
 from crmpp.levy.numeric import size_exponent
-from crmpp.measures.cells import Cells, coarse_cells, cut, is_discrete
+from crmpp.measures.cells import Cells, coarse_cells, cut, grid_of, is_discrete
 from crmpp.measures.jumps import with_last_axis
 from crmpp.measures.measure import Measure, joined
 from crmpp.measures.reparam import sample_log_arrivals, sample_log_totals
@@ -77,7 +77,8 @@ def _sample_cells(site: MeasureSite) -> Measure:
     cells = site.cells()
     levy = site.levy_along(cells.locations).scale(cells.probs)
     log_weights = sample_log_totals(site.name, levy, _site_shape(site, levy, 1), increments=False)
-    return Measure(cells.locations, numpyro.deterministic(site.name, log_weights), cells.widths, site.event_dim)
+    measure = Measure(cells.locations, numpyro.deterministic(site.name, log_weights), cells.widths, site.event_dim)
+    return replaced(measure, grid=grid_of(site.base, site.num_cells))
 
 
 def _sample_atoms(site: MeasureSite) -> Measure:

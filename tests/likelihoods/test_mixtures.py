@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 import shapely
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 import crmpp
-from crmpp import kernels
+from crmpp import kernels, levy
 from crmpp.distributions import MixtureHazard, PanelCounts, PoissonProcess
 from tests.support import assert_mean
 
@@ -132,3 +133,23 @@ def test_overflow_is_reported():
         draw = law.sample(KEY)
         assert jnp.isinf(draw).all()
         assert jnp.isnan(law.log_prob(draw))
+
+
+@pytest.mark.parametrize("groups", [(), (2,)])
+@pytest.mark.parametrize("axes", [2, 3])
+def test_a_grid_of_cells_scores_as_the_same_pieces_do_one_by_one(axes, groups):
+    kernel = kernels.Product(*[kernels.DykstraLaud(), kernels.Gaussian(0.3), kernels.Gaussian(0.5)][:axes])
+    base = dist.Uniform(np.full(axes, -0.2), np.arange(1.0, 1 + axes)).to_event(1)
+    with numpyro.handlers.seed(rng_seed=0), numpyro.plate_stack("group", groups):
+        grid = crmpp.sample_measure("mu", levy.GammaProcess(30.0), base, num_cells=(4, 3, 5)[:axes])
+    points, stratum = np.random.default_rng(0).random((6, axes)), np.arange(6) % 2 if groups else None
+
+    @jax.jit
+    def scores(measure):
+        rows = MixtureHazard(kernel, measure, entry=points[:, 0] / 2, stratum=stratum)
+        return rows.log_prob(points), PoissonProcess(kernel, measure, [(0, 1)] * axes, 6).log_prob(points)
+
+    assert grid.grid is not None
+    plain = crmpp.Measure(grid.locations, grid.log_weights, grid.widths, 1)
+    for found, expected in zip(scores(grid), scores(plain), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-12, strict=True)
