@@ -94,7 +94,7 @@ def test_custom_tails(precision):
             raise
 
 
-@pytest.mark.parametrize("name", some_long(FAMILIES, "generalized gamma", "stable-beta", "custom"))
+@pytest.mark.parametrize("name", some_long(FAMILIES, "generalized gamma", "stable-beta"))
 def test_gradients_match_finite_differences(name):
     leaves, structure = jax.tree.flatten(FAMILIES[name][0]().tilt(0.2) if "custom" in name else FAMILIES[name][0]())
 
