@@ -243,6 +243,7 @@ def test_a_baseline_gets_the_quadrature_for_ties_that_its_coefficients_did_witho
     """The first stage is made to return a draw far in the tail, where the series for ties fails."""
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"time": np.minimum(np.arange(400) // 4 + 1, 20), "x": rng.normal(size=400)})
+    frame.loc[0, "x"] = frame.x.max() + 0.5
     run = independent.BatchedMetropolis.run
 
     def stray(self, frame, strict):

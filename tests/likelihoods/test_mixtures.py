@@ -147,9 +147,11 @@ def test_a_grid_of_cells_scores_as_the_same_pieces_do_one_by_one(axes, groups):
     @jax.jit
     def scores(measure):
         rows = MixtureHazard(kernel, measure, entry=points[:, 0] / 2, stratum=stratum)
-        return rows.log_prob(points), PoissonProcess(kernel, measure, [(0, 1)] * axes, 6).log_prob(points)
+        box, patterns = [(0, 1)] * axes, np.stack([points, points**2, 1 - points])[:, None]
+        plain, tilted = (PoissonProcess(kernel, measure, box, 6, log_risk=f) for f in (None, lambda p: p[..., 0]))
+        return rows.log_prob(points), plain.log_prob(points), tilted.log_prob(patterns)
 
     assert grid.grid is not None
-    plain = crmpp.Measure(grid.locations, grid.log_weights, grid.widths, 1)
-    for found, expected in zip(scores(grid), scores(plain), strict=True):
+    loose = crmpp.Measure(grid.locations, grid.log_weights, grid.widths, 1)
+    for found, expected in zip(scores(grid), scores(loose), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-12, strict=True)
