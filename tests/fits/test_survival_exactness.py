@@ -15,7 +15,7 @@ from crmpp import levy
 from crmpp.distributions import FergusonKlass, FixedJump, NeutralToTheRight
 from crmpp.infer import LaplaceMetropolis, independent
 from crmpp.observations import deaths
-from tests.fits.cases import moments
+from tests.fits.cases import assert_agree, moments
 from tests.support import assert_mean, reference, run_mcmc, some_long, standard_error
 
 GEHAN = crmpp.datasets.gehan().query("treat == '6-MP'")
@@ -237,6 +237,18 @@ def test_interpolated_draws_agree_with_evaluated_ones(monkeypatch):
     exact = crmpp.fit_survival(crmpp.datasets.veteran(), **options)
     assert exact.notes["log_density_error"] == 0 < quick.notes["log_density_error"] < 0.005
     assert (quick.coefficients == exact.coefficients).mean() > 0.99
+
+
+def test_the_looser_tolerance_for_costly_data_meets_the_accuracy_rule(monkeypatch):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(3000, 10))).add_prefix("x")
+    options = {"time": rng.exponential(np.exp(-0.5 * frame.x0)), "event": True, "covariates": list(frame)}
+    exact = crmpp.fit_survival(frame, **options, progress=False)
+    monkeypatch.setattr(independent, "_COSTLY_VALUES", 0)
+    quick = crmpp.fit_survival(frame, **options, progress=False)
+    assert exact.notes["log_density_error"] == 0
+    assert 0.005 < quick.notes["log_density_error"] < 0.03
+    assert_agree(quick.coefficients, exact.coefficients)
 
 
 def test_a_baseline_gets_the_quadrature_for_ties_that_its_coefficients_did_without(monkeypatch):
