@@ -16,6 +16,7 @@ from crmpp.likelihoods.neutral.continuous import FreePart, sample_free_part
 from crmpp.likelihoods.neutral.fixed import log_fixed_integrals, sample_fixed
 from crmpp.likelihoods.neutral.prior import HazardPrior, risk_sums
 from crmpp.numerics.arrays import Numeric, Shape, counted, is_traced, real, replaced
+from crmpp.numerics.distribution import WholeSampleLaw
 from crmpp.observations.survival import SurvivalData
 
 _PREDICTIVE_JUMPS = 256
@@ -29,7 +30,7 @@ class HazardPath(NamedTuple):
     marks: Array | None
 
 
-class NeutralToTheRight(dist.Distribution):
+class NeutralToTheRight(WholeSampleLaw):
     """Survival S(t) = exp(-w Z(t)) for each row, where w = exp(log_risk) and Z is a completely random measure.
 
     Z has intensity levy(dv) Λ₀(ds) marks(dx), with Λ₀ the cumulative hazard of `base`. It is integrated out, so
@@ -51,6 +52,7 @@ class NeutralToTheRight(dist.Distribution):
 
     pytree_data_fields = ("prior", "data", "log_risk", "marks")
     support = constraints.independent(constraints.real, 2)
+    row_advice = "To leave rows out or to repeat them, give SurvivalData weights."
 
     def __init__(
         self,
