@@ -55,6 +55,7 @@ def fit_hazard(
     event: Any = None,
     covariates: str | Sequence[str] | None = None,
     entry: Any = None,
+    id: Any = None,
     count: Any = None,
     mark: Any = None,
     strata: Any = None,

@@ -164,6 +164,7 @@ def fit_survival(
     event: Any = None,
     covariates: str | Sequence[str] | None = None,
     entry: Any = None,
+    id: Any = None,
     mark: Any = None,
     strata: Any = None,
     frailty: Any = None,
@@ -189,8 +190,9 @@ def fit_survival(
         event: Whether it ends in an event: bool, 0/1 or yes/no. `True` says that all do.
         covariates: A formula such as `"age + C(sex)"`, or a list of columns, for proportional hazards.
         entry: When each row starts to be at risk, for delayed entry and start/stop rows.
+        id: Which rows belong to one subject. Without it, every row is a subject.
         mark: What is seen at an event: a cause, a number, or a list of columns of numbers.
-        strata: Groups that each have their own baseline.
+        strata: Groups that each have their own baseline. A list of columns gives a group for each combination.
         frailty: Groups that each share a gamma frailty.
         weights: How many subjects each row stands for.
         origin: Condition on survival to this time.

@@ -15,6 +15,7 @@ from crmpp.frames.design import (
     take,
     warn_about_empty_groups,
 )
+from crmpp.frames.strata import Strata, cross
 from crmpp.frames.table import Table, is_blank
 from crmpp.frames.values import (
     Categories,
@@ -27,7 +28,7 @@ from crmpp.frames.values import (
     read_query,
 )
 from crmpp.numerics.arrays import Host
-from crmpp.observations.checks import Problem, merge_rounding, refuse, time_problems
+from crmpp.observations.checks import Problem, listing, merge_rounding, refuse, time_problems
 
 MOST_CAUSES = 20
 
@@ -36,7 +37,8 @@ MOST_CAUSES = 20
 class Subjects:
     """`cause` is -1 for a censored row, and 0 for an event if there are no `causes`.
 
-    `row` is the position in the input.
+    `row` is the position in the input. `subject` is each row's place in `ids`, or None if every row is a subject.
+    Strata that cross several columns have each stratum's level of each in `strata_parts`.
     """
 
     time: Host
@@ -56,6 +58,9 @@ class Subjects:
     time_kind: TimeKind = "number"
     origin: float | None = None
     dropped: int = 0
+    subject: Host | None = None
+    ids: list[Any] | None = None
+    strata_parts: dict[str, Categories] | None = None
 
     def __len__(self) -> int:
         return len(self.time)
@@ -92,6 +97,13 @@ class Subjects:
     @property
     def num_strata(self) -> int:
         return 1 if self.strata is None else len(self.strata)
+
+    @property
+    def stratification(self) -> Strata | None:
+        if self.strata is None:
+            return None
+        whole = {self.strata_column: Categories(np.arange(len(self.strata)), self.strata)}
+        return Strata(self.strata_column, self.strata, self.strata_parts or whole)
 
     @property
     def origins(self) -> Host:
@@ -140,6 +152,16 @@ class _Reader:
         found = as_categories(self.series(given, argument))
         self.note_missing(argument, found.codes < 0)
         return found
+
+    def strata(self, given: Any) -> dict[str, Categories]:
+        """Each column of the strata, by name."""
+        columns: dict[str, Categories] = {}
+        for place, each in enumerate([] if given is None else self.table.several(given, "strata"), 1):
+            series = self.series(each, "strata")
+            name = str(series.name) if series.name not in columns else f"{series.name} {place}"
+            columns[name] = as_categories(series)
+            self.note_missing("strata", columns[name].codes < 0)
+        return columns
 
     def outcome(self, time: Any, event: Any, count: Any, mark: Any) -> dict[str, Host]:
         if is_interval(time):
@@ -209,6 +231,9 @@ def _canonical_order(stratum: Host, time: Host, others: Columns) -> Host:
     same = (np.diff(time[order]) == 0) & (np.diff(stratum[order]) == 0)
     tied = np.append(same, False) | np.append(False, same)
     rows, others = order[tied], take(others, order[tied])
+    # The ids only settle the order of rows that are otherwise alike, so that naming subjects changes no draw.
+    subject = others.pop("id", None)
+    last = subject.codes if isinstance(subject, Categories) else rows
     fingerprint = np.zeros(len(rows), np.uint64)
     for column in others.values() if len(rows) else ():
         values = (
@@ -217,7 +242,7 @@ def _canonical_order(stratum: Host, time: Host, others: Columns) -> Host:
         for bits in values.view(np.uint64).T:
             fingerprint = (fingerprint ^ bits ^ (bits >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
             fingerprint ^= fingerprint >> np.uint64(29)
-    order[tied] = rows[np.lexsort((fingerprint, -time[rows], stratum[rows]))]
+    order[tied] = rows[np.lexsort((last, fingerprint, -time[rows], stratum[rows]))]
     return order
 
 
@@ -243,7 +268,8 @@ def read_subjects(data: Any, arguments: dict[str, Any]) -> tuple[Subjects, Desig
         outcome["entry"] = reader.times(given("entry"), "entry")
     timed = [name for name in ("time", "entry", "upper") if name in outcome]
     outcome.update(zip(timed, merge_rounding(*(outcome[name] for name in timed)), strict=True))
-    groups = {name: found for name in ("strata", "frailty") if (found := reader.categories(given(name), name))}
+    groups = {name: found for name in ("frailty", "id") if (found := reader.categories(given(name), name))}
+    strata = reader.strata(given("strata"))
     marks = {} if given("mark") is None else {"mark": reader.marks(given("mark"), event)}
     formula, columns = ("", {}) if given("covariates") is None else read_covariates(reader.table, given("covariates"))
 
@@ -263,15 +289,24 @@ def read_subjects(data: Any, arguments: dict[str, Any]) -> tuple[Subjects, Desig
     if not keep.any():
         raise ValueError(f"None of the {rows} rows can be used: they are invalid, of weight 0, or never at risk.")
 
-    everything: Columns = {**outcome, **groups, **marks, **{f"column {name}": each for name, each in columns.items()}}
-    stratum = groups["strata"].codes if "strata" in groups else np.zeros(rows, int)
     kept = np.flatnonzero(keep)
-    order = kept[_canonical_order(stratum[kept], time[kept], take(everything, kept))]
-    subjects = _assemble(take({**outcome, **groups, **marks}, order), order)
+    own: dict[str, Any] = take({**outcome, **groups, **marks}, kept)
+    crossed = take(strata, kept)
+    parts = None
+    if len(strata) > 1:
+        own["strata"], parts = cross(crossed)
+    elif strata:
+        (own["strata"],) = crossed.values()
+    everything = own | {f"column {name}": each for name, each in take(columns, kept).items()}
+    places = _canonical_order(own["strata"].codes if strata else np.zeros(len(kept), int), time[kept], everything)
+    order = kept[places]
+    subjects = _assemble(take(own, places), order)
+    subjects.strata_parts = parts
+    _check_subjects(subjects, reader.table.labels[order], reader.names)
     subjects.time_kind, subjects.origin, subjects.dropped = kind, origin, dropped
-    subjects.strata_column = reader.names.get("strata", "strata")
-    if subjects.strata_column in ("chain", "draw", "time", "mark", "term", "p"):
-        raise ValueError(f"Results have their own dimension {subjects.strata_column!r}, so rename the strata's column.")
+    subjects.strata_column = next(iter(strata)) if len(strata) == 1 else "strata"
+    for name in set(strata) & {"chain", "draw", "time", "mark", "term", "p"}:
+        raise ValueError(f"Results have their own dimension {name!r}, so rename the strata's column.")
     if given("covariates") is None:
         return subjects, None
     design = build_design(formula, take(columns, order), subjects.weights, reader.table.labels[order])
@@ -281,6 +316,32 @@ def read_subjects(data: Any, arguments: dict[str, Any]) -> tuple[Subjects, Desig
             design, subjects.cause == code, "events" if cause is None else f"events of cause {cause!r}"
         )
     return subjects, design
+
+
+def _check_subjects(subjects: Subjects, labels: Host, names: dict[str, str]) -> None:
+    """Refuse rows that cannot belong to one subject: those that differ in weight, or overlap in a stratum."""
+    if subjects.subject is None or subjects.ids is None:
+        return
+    order = np.lexsort((subjects.end, subjects.start, subjects.stratum, subjects.subject))
+    earlier, later = order[:-1], order[1:]
+    same = subjects.subject[earlier] == subjects.subject[later]
+    faults = {
+        "differ in weight. A weight says how many subjects have that whole history, so give each of the rows the "
+        "same one": subjects.weights[earlier] != subjects.weights[later]
+    }
+    if "entry" in names:
+        overlap = (subjects.start[later] < subjects.end[earlier]) & (
+            subjects.stratum[later] == subjects.stratum[earlier]
+        )
+        faults[
+            f"overlap in time. Start each row where the one before it stops, or later. If they are different "
+            f"subjects, give each its own {names['id']}; if they are at risk side by side, like a pair of eyes, use "
+            "frailty= in place of id="
+        ] = overlap
+    for fault, pairs in faults.items():
+        for first, second in zip(earlier[same & pairs][:1], later[same & pairs], strict=False):
+            subject = subjects.ids[subjects.subject[first]]
+            raise ValueError(f"Rows {listing(labels[[first, second]])} have {names['id']} {subject!r}, but {fault}.")
 
 
 def _entry_from(origin: float, outcome: dict[str, Host], keep: Host) -> Host:
@@ -299,6 +360,8 @@ def _assemble(columns: dict[str, Any], order: Host) -> Subjects:
     )
     if "strata" in columns:
         subjects.stratum, subjects.strata = columns["strata"]
+    if "id" in columns:
+        subjects.subject, subjects.ids = columns["id"]
     if "frailty" in columns:
         subjects.cluster, subjects.clusters = columns["frailty"]
     if isinstance(columns.get("mark"), Categories):

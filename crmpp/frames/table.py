@@ -87,6 +87,20 @@ class Table:
             raise ValueError(f"{argument} has {len(series)} values, but there are {self.rows} rows.")
         return series.reset_index(drop=True).rename(title)
 
+    def several(self, given: Any, argument: str) -> list[Any]:
+        """The columns of an argument that may be one column or a list of them.
+
+        A list of text is a list of names, unless it has a value for every row and not all of them are names.
+        """
+        if not isinstance(given, list | tuple):
+            return [given]
+        if not given:
+            raise ValueError(f"{argument} is an empty list. Name a column, or leave it out.")
+        if all(isinstance(each, str) for each in given):
+            are_names = len(given) != self.rows or all(each.strip() in self._columns for each in given)
+            return list(dict.fromkeys(given)) if are_names else [given]
+        return list(given) if all(isinstance(each, str) or np.ndim(each) == 1 for each in given) else [given]
+
     def _aligned(self, series: pd.Series, has_index: bool, argument: str) -> pd.Series:
         if has_index and self.index is not None and not series.index.equals(self.index):
             if not series.index.is_unique or not self.index.isin(series.index).all():

@@ -76,7 +76,9 @@ def _decode(node: Any, arrays: dict[str, Any], classes: dict[str, type]) -> Any:
             _decode(item, arrays, classes) for item in next(iter(node.values()))
         )
     cls = classes[node["class"]]
-    fields = {name: _decode(node["fields"][name], arrays, classes) for name in _field_names(cls)}
+    # A field that has a default may be absent from the file.
+    names = [name for name in _field_names(cls) if name in node["fields"] or not hasattr(cls, name)]
+    fields = {name: _decode(node["fields"][name], arrays, classes) for name in names}
     if cls is Design:
         _check_formula(fields["formula"])
     if cls is Categories:

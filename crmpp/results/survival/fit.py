@@ -15,7 +15,7 @@ from crmpp.numerics.arrays import Host
 from crmpp.results.fit import Fit, fingerprint
 from crmpp.results.loo import Loo, Scoring, leave_one_out
 from crmpp.results.summaries import contrast
-from crmpp.results.survival import empirical, evaluate, functionals, scores
+from crmpp.results.survival import empirical, evaluate, functionals, proportionality, scores
 from crmpp.results.survival.baseline import Baseline
 from crmpp.results.survival.functionals import Curves
 from crmpp.results.survival.selection import Sample
@@ -222,18 +222,7 @@ class SurvivalFit(Fit):
 
         A small `p` speaks against proportionality.
         """
-        subjects, design = self.sample.subjects, self.sample.design
-        empirical.require_exact_times(subjects, "The check of proportional hazards")
-        if design is None:
-            raise ValueError("The check of proportional hazards needs a fit with covariates=.")
-        scores = self.sample.mean_log_risks()
-        if scores.shape[1] == 1:
-            return empirical.proportional_hazards_test(subjects, design, scores[:, 0], subjects.event)
-        tables = [
-            empirical.proportional_hazards_test(subjects, design, score, subjects.cause == k)
-            for k, score in enumerate(scores.T)
-        ]
-        return pd.concat(tables, keys=subjects.causes, names=["mark"])
+        return proportionality.check_proportional_hazards(self.sample)
 
     def _scoring(self, bins: Any) -> Scoring:
         subjects, baseline = self.sample.subjects, self.baseline

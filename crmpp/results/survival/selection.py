@@ -11,7 +11,7 @@ import pandas as pd
 from crmpp.frames.design import Columns, Design
 from crmpp.frames.subjects import Subjects
 from crmpp.frames.table import Table
-from crmpp.frames.values import Categories, match_levels
+from crmpp.frames.values import Categories
 from crmpp.numerics.arrays import Host
 from crmpp.observations.checks import listing
 from crmpp.results.survival import empirical
@@ -76,8 +76,8 @@ class Sample:
                 f"A fit from your own program has no formula with which to read {argument}. Pass the "
                 "rows' scores instead, as log_risk=draws shaped (chain, draw, row)."
             )
-        if subjects.strata is not None and subjects.strata_column != skip:
-            stratum = match_levels(table.column(subjects.strata_column, "strata"), subjects.strata, table.labels)
+        if subjects.stratification is not None:
+            stratum = subjects.stratification.read(table, skip)
         return columns, stratum, table.labels
 
     def _encode(self, columns: Columns, rows: int) -> Host:
@@ -86,9 +86,7 @@ class Sample:
     def _by_values(self, by: Any) -> tuple[str, list[Any]]:
         subjects = self.subjects
         known = dict(self.design.columns) if self.design is not None else {}
-        known |= (
-            {} if subjects.strata is None else {subjects.strata_column: Categories(subjects.stratum, subjects.strata)}
-        )
+        known |= {} if subjects.stratification is None else subjects.stratification.variables
         name, values = next(iter(by.items())) if isinstance(by, Mapping) and len(by) == 1 else (by, None)
         if not isinstance(name, str) or name not in known:
             raise ValueError(f"by must name one covariate or the strata ({listing(list(known))}), but got {by!r}.")
@@ -127,8 +125,9 @@ class Sample:
         populations = []
         for value in values:
             series, labels = pd.Series([value], name=name), np.zeros(1, int)
-            if subjects.strata is not None and name == subjects.strata_column:
-                stratum = match_levels(series, subjects.strata, labels).repeat(len(weights))
+            strata, moved = subjects.stratification, stratum
+            if strata is not None and name in strata.variables:
+                moved = strata.with_level(stratum, str(name), value)
             if self.design is not None and name in self.design.columns:
                 one = self.design.read_column(series, labels)
                 columns[name] = (
@@ -137,7 +136,7 @@ class Sample:
                     else one.repeat(len(weights))
                 )
             x = self.x[self._typical_rows] if self.factors is not None else self._encode(columns, len(weights))
-            populations.append((x, stratum, weights))
+            populations.append((x, moved, weights))
         return averages(populations, self.effects), {} if name is None else {name: values}
 
     def resolve(self, log_risk: Any = None, **who: Any) -> tuple[Effects, Members, dict[str, Any]]:
