@@ -7,11 +7,13 @@ import jax
 import numpy as np
 import xarray as xr
 
+from crmpp.fit.coding import choose_coding
 from crmpp.frames.design import Design, group_means
 from crmpp.frames.subjects import Subjects
 from crmpp.infer.chains import Run, Settings
 from crmpp.infer.workers import Workers
 from crmpp.measures.sample import MEASURE_SITES
+from crmpp.models.priors import USER_PREFIX
 from crmpp.models.regression import Regression
 from crmpp.numerics.arrays import Host, bucket, counted, padded
 from crmpp.observations.checks import require_memory
@@ -30,6 +32,7 @@ _INTERNAL = {
     "_log_exposure",
 }
 _INTERNAL |= {f"mu{part}" for part in MEASURE_SITES}
+_RESULT_NAMES = ("coefficients", "survival", "hazard", "intensity", "time", "mark")  # a user's site yields to these
 
 
 def read_settings(chains: int, draws: int, seed: int, progress: bool, devices: Sequence[Any] | None) -> Settings:
@@ -55,11 +58,26 @@ def labelled(
 ) -> tuple[xr.Dataset, xr.Dataset, dict[str, Any]]:
     """The first three fields of a `Fit`: the fit's `own` parameters and the user's sites, statistics and notes."""
     sample = {"chain": np.arange(settings.chains), "draw": np.arange(settings.draws)}
-    parameters = own | {name: values for name, values in run.sites.items() if name not in _INTERNAL}
+    users = {name.removeprefix(USER_PREFIX): run.sites[name] for name in run.sites if name.startswith(USER_PREFIX)}
+    parameters = own | {
+        name: values for name, values in run.sites.items() if name not in _INTERNAL and not name.startswith(USER_PREFIX)
+    }
     if "mu_num_clusters" in parameters:
         parameters["num_clusters"] = parameters.pop("mu_num_clusters")
+    taken = {*parameters, *sample, *coords, *_RESULT_NAMES}
+    for name, values in users.items():
+        parameters[USER_PREFIX.replace("/", "_") + name if name in taken else name] = values
     notes = {"chains": settings.chains, "draws": settings.draws, "seed": settings.seed} | run.notes
     return as_dataset(parameters, dims, sample | coords), as_dataset(run.stats, None, sample), notes
+
+
+def _relevance(subjects: Subjects) -> Host:
+    """How many events each row is at risk for, plus its share of follow-up. Splitting a row splits this too."""
+    order = np.argsort(subjects.event_times)
+    times, events = subjects.event_times[order], np.append(0.0, subjects.num_events[order].cumsum())
+    before = 0.0 if subjects.entry is None else events[np.searchsorted(times, subjects.entry, "right")]
+    followed = np.maximum((subjects.end - subjects.start) / np.ptp(subjects.box[0]), 1e-9)
+    return events[np.searchsorted(times, subjects.end, "right")] - before + followed
 
 
 class Layout:
@@ -73,7 +91,9 @@ class Layout:
         self.num_groups = causes * subjects.num_strata
         self.stretch = float(np.sqrt(1 + subjects.num_events.sum() / causes))
         if design is not None:
-            self.spread = np.sqrt(subjects.weights @ design.matrix**2 / subjects.weights.sum())
+            self.coding = choose_coding(design.matrix, subjects.weights, subjects.stratum, _relevance(subjects))
+            # One wild value drags the mean so far that the other rows' risks would overflow.
+            design.centre, design.matrix = design.centre + self.coding.centre, design.matrix - self.coding.centre
 
     def column(self, values: Host, fill: Any = 0) -> Host:
         return np.concatenate([padded(values, self.rows, fill)] * self.causes)
@@ -105,15 +125,16 @@ class Layout:
                 if centres is None
                 else [self.design.matrix - each[subjects.stratum] for each in centres]
             )
-            x = np.stack([padded(block / self.spread, self.rows).T for block in blocks])
+            x = np.stack([padded(block @ self.coding.basis, self.rows).T for block in blocks])
         cluster = None if subjects.cluster is None else padded(subjects.cluster.astype(np.int32), self.rows)
-        return Regression(x, cluster, self.stretch, self.causes, len(subjects.clusters or ()))
+        root = None if self.design is None else self.coding.root
+        return Regression(x, cluster, self.stretch, self.causes, len(subjects.clusters or ()), root)
 
     def effects(self, sites: dict[str, Host], draws: int) -> Effects:
         """From sites whose chains lie end to end."""
         coefficients = np.zeros((draws, 0, self.causes))
         if self.design is not None:
-            coefficients = (sites["beta"] / (self.stretch * self.spread)).transpose(0, 2, 1)
+            coefficients = self.coding.coefficients(sites["beta"] / self.stretch).transpose(0, 2, 1)
         return Effects(coefficients, sites.get("frailty_variance"), sites.get("log_frailty"))
 
     def label(self, run: Run, settings: Settings, effects: Effects) -> tuple[xr.Dataset, xr.Dataset, dict[str, Any]]:

@@ -10,11 +10,12 @@ import numpy as np
 from crmpp.fit.chosen import fit_chosen
 from crmpp.fit.common import check_method, flat, read_settings
 from crmpp.fit.hazard_problem import HazardProblem
+from crmpp.fit.priors import needs_kernel, read_kernel, read_prior
 from crmpp.fit.smooth.default import fit_smooth
 from crmpp.frames.design import Design, take
 from crmpp.frames.subjects import Subjects, read_subjects
 from crmpp.models.mixture import Chosen, HazardInputs, hazard_model
-from crmpp.models.priors import MixturePrior, needs_kernel, read_kernel, read_prior
+from crmpp.models.priors import MixturePrior
 from crmpp.observations.checks import require_memory
 from crmpp.results.survival.fit import SurvivalFit
 

@@ -9,6 +9,7 @@ import numpy as np
 from crmpp.fit import lattice as lattices
 from crmpp.fit.chosen import fit_chosen, sample_by
 from crmpp.fit.common import check_method, flat, labelled, read_settings
+from crmpp.fit.priors import needs_kernel, read_kernel, read_prior
 from crmpp.frames.design import Design, check_identified
 from crmpp.frames.pattern import Pattern, read_pattern
 from crmpp.infer.chains import Hamiltonian, Run, Settings, run_chains
@@ -19,7 +20,7 @@ from crmpp.likelihoods.poisson import pad_pattern
 from crmpp.measures.measure import Measure
 from crmpp.models.intensity import Effects, GriddedInputs, PatternInputs, gridded_model, pattern_model
 from crmpp.models.mixture import Chosen, Smooth
-from crmpp.models.priors import MixturePrior, needs_kernel, read_kernel, read_prior
+from crmpp.models.priors import MixturePrior
 from crmpp.models.regression import Regression
 from crmpp.models.scales import Scales
 from crmpp.numerics.arrays import Host, bucket, positive, replaced

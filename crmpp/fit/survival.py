@@ -18,6 +18,7 @@ from crmpp.fit.effects import (
     starting_point,
     work_per_draw,
 )
+from crmpp.fit.priors import read_prior
 from crmpp.frames.subjects import Subjects, is_interval, read_subjects
 from crmpp.infer.chains import Run, Settings
 from crmpp.infer.independent import sample_prior
@@ -28,7 +29,7 @@ from crmpp.levy.gamma import GammaFamily
 from crmpp.likelihoods.neutral.continuous import HORIZON
 from crmpp.likelihoods.neutral.law import HazardPath
 from crmpp.models.neutral import NeutralInputs, neutral_model, partial_model
-from crmpp.models.priors import SurvivalPrior, is_program, read_prior
+from crmpp.models.priors import SurvivalPrior, is_program
 from crmpp.numerics.arrays import Host, replaced
 from crmpp.observations.checks import require_memory
 from crmpp.observations.deaths import MOST_EXACT_TIMES

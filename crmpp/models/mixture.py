@@ -15,7 +15,7 @@ from crmpp.measures.cells import coarse_cells
 from crmpp.measures.measure import Measure
 from crmpp.measures.sample import sample_measure
 from crmpp.models.curve import Curve
-from crmpp.models.priors import MixturePrior, is_program, settle
+from crmpp.models.priors import MixturePrior, run_program, settle
 from crmpp.models.regression import Regression
 from crmpp.models.scales import Scales
 from crmpp.numerics.arrays import Host, Numeric, Shape, pytree, real, static
@@ -81,9 +81,7 @@ class Chosen:
         return dist.Uniform(*(jnp.stack([getattr(axis, end) for axis in axes]) for end in ("low", "high"))).to_event(1)
 
     def parts(self, prior: MixturePrior) -> tuple[Kernel, dist.Distribution]:
-        kernel = (
-            self.default_kernel() if self.kernel is None else self.kernel() if is_program(self.kernel) else self.kernel
-        )
+        kernel = self.default_kernel() if self.kernel is None else run_program(self.kernel)
         if not isinstance(kernel, Kernel):
             raise TypeError(f"kernel must come from crmpp.kernels, or be a function that returns one, not {kernel!r}.")
         return kernel, self.default_base(kernel) if prior.base is None else prior.base

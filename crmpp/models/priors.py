@@ -3,11 +3,14 @@
 from typing import Any
 
 import numpyro.distributions as dist
+from numpyro import handlers
 
 from crmpp.kernels import Kernel
 from crmpp.levy import BetaStacyProcess, Levy
 from crmpp.levy.local import LocalLevy, as_pytree
 from crmpp.numerics.arrays import Numeric, positive, pytree, static
+
+USER_PREFIX = "prior/"
 
 
 @pytree
@@ -18,14 +21,15 @@ class SurvivalPrior:
         levy: The intensity, as `NeutralToTheRight` takes it. By default `BetaProcess(1, 1)`.
         base: The distribution on which it is centred. By default a Weibull fitted to the data.
         marks: The law of marks, with causes numbered from 0 in sorted order. By default uniform on those seen.
-        coefficient_scale: The s.d. of the Normal prior on each coefficient, per s.d. of its term.
+        coefficient_scale: The s.d. of an independent Normal prior on each coefficient, per s.d. of its term. The
+            default prior is weak, and does not depend on how the terms are coded.
         frailty_scale: The scale of the half-normal prior on the frailty's s.d.
     """
 
     levy: LocalLevy | BetaStacyProcess | None = None
     base: dist.Distribution | None = None
     marks: dist.Distribution | None = None
-    coefficient_scale: Numeric = 2.5
+    coefficient_scale: Numeric | None = None
     frailty_scale: Numeric = 1.0
 
     def __post_init__(self) -> None:
@@ -41,7 +45,8 @@ class MixturePrior:
         base: The law of the kernels' locations. By default it covers the data.
         num_cells: Cells along each axis. By default, as many as the accuracy rule needs.
         num_jumps: Use this many Ferguson-Klass atoms in place of cells.
-        coefficient_scale: The s.d. of the Normal prior on each coefficient, per s.d. of its term.
+        coefficient_scale: The s.d. of an independent Normal prior on each coefficient, per s.d. of its term. The
+            default prior is weak, and does not depend on how the terms are coded.
         frailty_scale: The scale of the half-normal prior on the frailty's s.d.
     """
 
@@ -49,7 +54,7 @@ class MixturePrior:
     base: dist.Distribution | None = None
     num_cells: int | tuple[int, ...] | None = static(default=None)
     num_jumps: int | None = static(default=None)
-    coefficient_scale: Numeric = 2.5
+    coefficient_scale: Numeric | None = None
     frailty_scale: Numeric = 1.0
 
     def __post_init__(self) -> None:
@@ -60,7 +65,8 @@ def _check(prior: SurvivalPrior | MixturePrior) -> None:
     if prior.base is not None and not isinstance(prior.base, dist.Distribution):
         raise TypeError(f"base must be a NumPyro distribution, but got {prior.base!r}.")
     prior.levy = as_pytree(prior.levy)
-    prior.coefficient_scale = positive("coefficient_scale", prior.coefficient_scale)
+    if prior.coefficient_scale is not None:
+        prior.coefficient_scale = positive("coefficient_scale", prior.coefficient_scale)
     prior.frailty_scale = positive("frailty_scale", prior.frailty_scale)
 
 
@@ -69,9 +75,17 @@ def is_program(given: Any) -> bool:
     return callable(given) and not isinstance(given, Kernel)
 
 
+def run_program(given: Any) -> Any:
+    """What a prior or kernel function returns. Its sites get a prefix, so that any name is free for the user."""
+    if not is_program(given):
+        return given
+    with handlers.scope(prefix=USER_PREFIX, divider=""):
+        return given()
+
+
 def settle(given: Any, cls: type) -> Any:
     """An instance of `cls`, from one, from an intensity, from None, or by running a function that returns one."""
-    given = given() if is_program(given) else given
+    given = run_program(given)
     if given is None or isinstance(given, Levy | BetaStacyProcess):
         return cls(given)
     if not isinstance(given, cls):
@@ -80,19 +94,3 @@ def settle(given: Any, cls: type) -> Any:
             f"arguments that returns one, but got {given!r}."
         )
     return given
-
-
-def read_prior(given: Any, cls: type) -> Any:
-    """A `prior=` argument that can cross `jit`: settled now, unless it samples hyperparameters."""
-    return as_pytree(given) if is_program(given) else settle(given, cls)
-
-
-def read_kernel(given: Any) -> Any:
-    return as_pytree(given) if is_program(given) else given
-
-
-def needs_kernel(prior: Any) -> bool:
-    """Whether a mixture's prior says anything of the measure, and so replaces the default of several widths."""
-    return is_program(prior) or any(
-        part is not None for part in (prior.levy, prior.base, prior.num_cells, prior.num_jumps)
-    )

@@ -10,14 +10,17 @@ from crmpp.measures.reparam import SoftGamma
 from crmpp.models.priors import MixturePrior, SurvivalPrior
 from crmpp.numerics.arrays import Host, Numeric, pytree, real, static
 
+# Log hazard ratios of 3 for each s.d. of five terms, with 20 events a term, are then shrunk by 0.2 s.e.
+WHITE_SCALE = 5.0
 _FEW_TERMS = 6
 
 
 @pytree
 class Regression:
-    """Rows come once for each cause, in blocks. `x` is shaped (1 or causes, terms, rows), with unit variance.
+    """Rows come once for each cause, in blocks. `x` is shaped (1 or causes, terms, rows), and is white.
 
     The site `beta` is the coefficients times `stretch`, which is chosen to give it a posterior s.d. near 1.
+    `root` takes coefficients for one s.d. of each of the user's terms to those of `x`.
     """
 
     x: Host | None
@@ -25,6 +28,7 @@ class Regression:
     stretch: Numeric
     causes: int = static()
     clusters: int = static()
+    root: Host | None = None
 
     def linear_predictor(self, beta: Array) -> Array:
         """Shaped (cause, row)."""
@@ -34,9 +38,15 @@ class Regression:
             return real(sum(scaled[:, term, None] * self.x[:, term] for term in range(self.x.shape[1])))
         return matmul(scaled, self.x[0]) if len(self.x) == 1 else matmul(scaled[:, None], self.x)[:, 0]
 
-    def coefficient_prior(self, scale: Numeric) -> dist.Distribution:
+    def coefficient_prior(self, scale: Numeric | None) -> dist.Distribution:
+        """The law of the site `beta`: the default, or that with independent coefficients of this scale for each s.d."""
         assert self.x is not None
-        return dist.Normal(0.0, scale * self.stretch).expand((self.causes, self.x.shape[1])).to_event(2)
+        shape = self.causes, self.x.shape[1]
+        if scale is None:
+            return dist.Normal(0.0, WHITE_SCALE * self.stretch).expand(shape).to_event(2)
+        root = jnp.eye(shape[1]) if self.root is None else self.root
+        factors = root * jnp.broadcast_to(scale * self.stretch, shape)[:, None]
+        return dist.MultivariateNormal(scale_tril=factors).to_event(1)
 
     def sample_log_risk(self, prior: SurvivalPrior | MixturePrior) -> Array | None:
         if self.x is None and self.cluster is None:

@@ -37,7 +37,7 @@ def _events(data: CurveInputs) -> Array:
 def _update_coefficients(normals: Array, beta: Array, data: CurveInputs, weights: Array, root: Array) -> Array:
     """One Newton-Metropolis step for each cause, since the coefficients are nearly normal given the measure."""
     regression, exposures, events = data.regression, _row_exposures(data, weights), _events(data)
-    precision = (data.prior.coefficient_scale * regression.stretch) ** -2.0
+    precision = (5.0 * regression.stretch) ** -2.0
 
     def newton(beta: Array) -> tuple[Array, Array]:
         """The log density by cause, and the Newton step in whitened coordinates."""

@@ -15,6 +15,7 @@ from crmpp.fit.smooth.guide import CORNERS, SIDES, Guide
 from crmpp.infer.workers import Workers
 from crmpp.models.curve import Curve, term_spreads
 from crmpp.models.mixture import CurveInputs
+from crmpp.models.regression import WHITE_SCALE
 from crmpp.numerics.arrays import Host
 
 _MIDDLES = CORNERS + SIDES / 2
@@ -98,7 +99,7 @@ def find_guide(log_likelihood: LogLikelihood, data: Any, inputs: CurveInputs, wo
     """Steps in the curve and the coefficients by turns: for a flexible shape, and then for the likeliest."""
     curve, regression, cell = inputs.mixture.prior, inputs.regression, _FLEXIBLE
     shared, (_, terms, beta, root, *_) = workers.share((data, curve)), blank_guide(inputs)
-    beta_precision = (inputs.prior.coefficient_scale * regression.stretch) ** -2.0
+    beta_precision = (WHITE_SCALE * regression.stretch) ** -2.0
 
     def derivatives(which: int) -> tuple[Host, Host]:
         found = workers.map(_Differentiate(log_likelihood), shared, (terms[None], beta[None]), workers.whole(1))
