@@ -1,5 +1,6 @@
 """Completely random measures as NumPyro distributions, for survival analysis and point patterns."""
 
+from crmpp import _imports as _imports  # before anything else imports JAX or NumPyro
 from crmpp import datasets, distributions, infer, kernels, levy, shrinkage
 from crmpp.fit.hazard import fit_hazard
 from crmpp.fit.intensity import fit_intensity

@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm.auto import tqdm
 
 from crmpp.numerics.arrays import Host
+from crmpp.numerics.forks import refuse_if_forked
 
 _GENERATOR = "philox4x32"  # it compiles three times faster than JAX's default
 _LEAST_CALL = 32  # inputs; a call's fresh memory costs as much as a few large ones
@@ -101,6 +102,7 @@ class Workers:
     """The default device, or `devices`, which may belong to several processes that all make the same calls."""
 
     def __init__(self, devices: Sequence[Any] | None = None, progress: bool = False) -> None:
+        refuse_if_forked()
         if devices is not None and not (len(devices) and all(isinstance(d, jax.Device) for d in devices)):
             raise ValueError(f"devices must be a list of JAX devices, such as jax.devices(), but got {devices!r}.")
         self.mesh = None if devices is None else Mesh(np.array(devices), ("draws",))
@@ -164,6 +166,7 @@ class Workers:
         self, function: Callable[..., Any], shared: Any, inputs: Any, batching: Batching, description: str = ""
     ) -> Any:
         """`function(shared, input)` for each input along the first axis. Results are NumPy arrays."""
+        refuse_if_forked()
         total, size = len(jax.tree.leaves(inputs)[0]), math.prod(batching)
         # One that has not begun may be queued behind an earlier fit's compilation, which this call need not wait for.
         if (preparing := self._preparing.pop(function, None)) and not preparing.cancel():

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from crmpp.numerics.forks import refuse_if_forked
+
 Numeric: TypeAlias = Array | NDArray[Any] | float
 Host: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -18,6 +20,7 @@ Class = TypeVar("Class", bound=type)
 
 def real(value: Any) -> Array:
     """`value` in JAX's current floating-point type."""
+    refuse_if_forked()
     # A copy, because JAX remembers the precision at which it first saw a NumPy array, and fits switch precision.
     return jnp.asarray(np.array(value) if isinstance(value, np.ndarray) else value, dtype=jnp.result_type(float))
 
@@ -99,6 +102,7 @@ def pytree(cls: Class) -> Class:
     leaves = [field.name for field in fields if field.name not in fixed]
 
     def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        refuse_if_forked()  # code that is already compiled runs no other Python of ours
         return [getattr(node, name) for name in leaves], tuple(getattr(node, name) for name in fixed)
 
     def unflatten(constants: tuple[Any, ...], children: Any) -> Any:
