@@ -3,10 +3,7 @@
 import warnings
 from typing import Any
 
-import numpy as np
 import xarray as xr
-
-from crmpp.numerics.arrays import Host
 
 
 def _arviz() -> Any:
@@ -17,20 +14,6 @@ def _arviz() -> Any:
     return arviz
 
 
-def _is_old() -> bool:
-    return bool(_arviz().__version__.startswith("0."))
-
-
 def container(groups: dict[str, xr.Dataset]) -> Any:
-    return _arviz().InferenceData(**groups) if _is_old() else xr.DataTree.from_dict(groups)
-
-
-def smooth_log_weights(log_likelihood: Host) -> tuple[Host, Host]:
-    """Normalised leave-one-out log weights by Pareto smoothing, and each row's k, for draws along the last axis."""
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")  # the caller reports large k
-        if _is_old():
-            return _arviz().psislw(-log_likelihood)
-        from arviz_stats.base import array_stats
-
-        return array_stats.psislw(log_likelihood, axis=-1)
+    arviz = _arviz()
+    return arviz.InferenceData(**groups) if arviz.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
