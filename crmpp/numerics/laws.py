@@ -1,13 +1,17 @@
 """Hazards and quantiles of any NumPyro distribution, accurate far into its upper tail."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import log_ndtr
 
-from crmpp.numerics.arrays import Numeric, Shape, leading, real, replaced
+from crmpp.numerics.arrays import Numeric, Shape, epsilon, leading, real, replaced
+from crmpp.numerics.beta import with_shape_gradients
 from crmpp.numerics.loops import bisect, implicit
 
 # A double-exponential rule on (0, ∞).
@@ -30,48 +34,90 @@ def quietly(law: dist.Distribution) -> dist.Distribution:
 
 def _cdf(law: dist.Distribution, values: Array) -> Array:
     try:
-        return law.cdf(values)
+        return with_shape_gradients(law).cdf(values)
     except NotImplementedError:
         raise ValueError(f"{type(law).__name__} has no cdf in NumPyro, so it cannot serve as a base here.") from None
 
 
-def _log_upper_tail(law: dist.Distribution, times: Array) -> Array:
+def _gated(function: Callable[[Any, Array], Array], wanted: Array, law: dist.Distribution, times: Array) -> Array:
+    """`function(law, times)`, to whose gradient only the `wanted` elements add.
+
+    Discarding the others afterwards would not do: where their derivatives overflow, they would add 0 × inf.
+    """
+
+    def gated(wanted: Array, times: Array) -> Array:
+        return function(*jax.tree.map(lambda leaf: jnp.where(wanted, leaf, lax.stop_gradient(leaf)), (law, times)))
+
+    # The parameters of a single law, such as a mixture, may have axes of their own.
+    return gated(wanted, times) if law.batch_shape else jnp.vectorize(gated)(wanted, times)
+
+
+def _log_density(law: dist.Distribution, times: Array) -> Array:
+    return law.log_prob(times)
+
+
+def _log_upper_tail(law: dist.Distribution, times: Array, wanted: Array) -> Array:
     """log P(T > t), by integrating the density outwards in log time, in units of its local rate of decay."""
-    decay = -jax.jvp(law.log_prob, (times,), (times,))[1] - 1
-    unit = 1 / jnp.maximum(jax.lax.stop_gradient(decay), 0.5)
+    fixed_law, fixed_times = lax.stop_gradient((law, times))
+    decay = -jax.jvp(fixed_law.log_prob, (fixed_times,), (fixed_times,))[1] - 1
+    unit = 1 / jnp.fmax(jnp.minimum(decay, 1e30), 0.5)
     steps = jnp.minimum(unit * leading(_TAIL_NODES, unit.ndim), 30.0)
-    terms = law.log_prob(times * jnp.exp(steps)) + steps + leading(_TAIL_LOG_WEIGHTS, unit.ndim)
-    return jax.nn.logsumexp(terms, 0) + jnp.log(unit * times)
+    log_densities = fixed_law.log_prob(fixed_times * jnp.exp(steps))
+    matters = wanted & (log_densities + steps >= log_densities[0] - 60) & jnp.isfinite(log_densities)
+    terms = _gated(_log_density, matters, law, times * jnp.exp(steps)) + steps + leading(_TAIL_LOG_WEIGHTS, unit.ndim)
+    return jax.nn.logsumexp(jnp.where(matters, terms, -jnp.inf), 0) + jnp.log(unit) + jnp.log(times)
+
+
+def _cumulative_from_cdf(law: dist.Distribution, times: Array) -> Array:
+    times = jnp.broadcast_to(times, jnp.broadcast_shapes(times.shape, law.batch_shape))
+    end = getattr(law.support, "upper_bound", np.inf)
+    inside = law.support(times) & (times < end)
+    below = jnp.where(inside, _cdf(*lax.stop_gradient((law, times))), times >= end)
+    far = (below > 0.999) & (end == np.inf) & inside
+    # A cdf that has underflowed adds nothing to the gradient, and its own can overflow.
+    in_body = inside & ~far & (below > epsilon() ** 2) & (below < 1)
+    body = jnp.log1p(-jnp.where(in_body, _gated(_cdf, in_body, law, times), below))
+    return -jnp.where(far, _log_upper_tail(law, times, far), body)
 
 
 def cumulative_hazard(law: dist.Distribution, times: Numeric) -> Array:
     """-log P(T > t), for t ≥ 0."""
     law, times = quietly(law), real(times)
-    positive = jnp.where(times > 0, times, 1.0)
     if isinstance(law, dist.Exponential):
         return law.rate * times
+    if isinstance(law, dist.Gompertz):
+        return law.concentration * jnp.expm1(law.rate * times)
+    positive = jnp.where(times > 0, times, 1.0)
     if isinstance(law, dist.Weibull):
-        return jnp.where(times > 0, jnp.exp(law.concentration * jnp.log(positive / law.scale)), 0.0)
-    if isinstance(law, dist.LogNormal):
-        return jnp.where(times > 0, -log_ndtr((law.loc - jnp.log(positive)) / law.scale), 0.0)
-    end = getattr(law.support, "upper_bound", np.inf)
-    below = jnp.where(law.support(positive), _cdf(law, positive), positive > end)
-    far = (below > 0.999) & (end == np.inf)
-    tail = _log_upper_tail(law, jnp.broadcast_to(positive, far.shape))
-    return jnp.where(times > 0, -jnp.where(far, tail, jnp.log1p(-jnp.where(far, 0.0, below))), 0.0)
+        log_ratio = jnp.where(times > 0, jnp.log(positive / law.scale), 0.0)
+        cumulative = jnp.exp(law.concentration * log_ratio)
+    elif isinstance(law, dist.LogNormal):
+        cumulative = -log_ndtr((law.loc - jnp.log(positive)) / law.scale)
+    else:
+        cumulative = _cumulative_from_cdf(law, positive)
+    return jnp.where(times > 0, cumulative, 0.0)
 
 
 def log_hazard(law: dist.Distribution, times: Numeric) -> Array:
+    """The log of the hazard rate, for t > 0."""
     law, times = quietly(law), real(times)
+    if isinstance(law, dist.Exponential):
+        return jnp.log(real(law.rate)) + jnp.zeros_like(times)
+    if isinstance(law, dist.Gompertz):
+        return jnp.log(real(law.concentration * law.rate)) + law.rate * times
     if isinstance(law, dist.Weibull):
         return jnp.log(law.concentration / law.scale) + (law.concentration - 1) * jnp.log(times / law.scale)
-    return jnp.where(law.support(times), law.log_prob(times) + cumulative_hazard(law, times), -jnp.inf)
+    inside = law.support(times)
+    possible = inside & jnp.isfinite(_log_density(*lax.stop_gradient((law, times))))
+    return jnp.where(possible, _gated(_log_density, possible, law, times) + cumulative_hazard(law, times), -jnp.inf)
 
 
 def inverse_cumulative_hazard(law: dist.Distribution, levels: Array) -> Array:
     law = quietly(law)
     if isinstance(law, dist.Exponential):
         return levels / law.rate
+    if isinstance(law, dist.Gompertz):
+        return jnp.log1p(levels / law.concentration) / law.rate
     if isinstance(law, dist.Weibull):
         return law.scale * jnp.exp(jnp.log(levels) / law.concentration)
     shape = jnp.broadcast_shapes(levels.shape, law.batch_shape)
