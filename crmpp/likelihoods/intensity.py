@@ -4,7 +4,6 @@ from abc import abstractmethod
 from typing import Any
 
 import jax.numpy as jnp
-import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
@@ -12,9 +11,10 @@ from crmpp.kernels.base import Kernel, Pieces
 from crmpp.kernels.tabulated import Separable
 from crmpp.measures.measure import Measure
 from crmpp.numerics.arrays import Numeric, real
+from crmpp.numerics.distribution import Law
 
 
-class IntensityLaw(dist.Distribution):
+class IntensityLaw(Law):
     """Σ count · log rate - exposure, where rates and exposures are linear in the measure."""
 
     measure: Measure

@@ -1,10 +1,12 @@
 """Survival times and panel counts whose hazard is a kernel mixture: λ(t) = w ∫ k(t, y) μ(dy)."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
@@ -51,6 +53,26 @@ class RowLaw(IntensityLaw):
         parts = (self.log_risk, self.entry, self.weights, *more)
         return jnp.broadcast_shapes(members, *(jnp.shape(part) for part in parts if part is not None))
 
+    def expand(self, batch_shape: Sequence[int]) -> Self:
+        """The same law over more rows. It is not wrapped, so that a mask outside a plate still reaches it."""
+        shape = tuple(batch_shape)
+        if jnp.broadcast_shapes(self.batch_shape, shape) != shape:
+            raise ValueError(f"Rows of shape {self.batch_shape} cannot be expanded to {shape}.")
+        return self if shape == self.batch_shape else replaced(self, weights=self.weights * np.ones(shape, bool))
+
+    def mask(self, mask: Any) -> dist.Distribution:
+        """The law in which masked rows have weight 0, which every sampler and result understands."""
+        if isinstance(mask, bool):
+            return super().mask(mask)
+        return replaced(self, weights=self.weights * (mask if is_traced(mask) else np.asarray(mask, bool)))
+
+    def _if_counted(self, values: Numeric, filler: Numeric, event_dim: int = 0) -> Array:
+        """`values`, with `filler` in rows of weight 0, which may hold anything."""
+        if not is_traced(self.weights) and np.all(self.weights):
+            return real(values)
+        counted = jnp.expand_dims(real(self.weights) != 0, range(-event_dim, 0))
+        return jnp.where(counted, real(values), real(filler))
+
     def _over(self, low: Numeric, high: Numeric, pieces: Pieces) -> Array:
         """The row's cumulative hazard between two times, over all marks."""
         shape = jnp.broadcast_shapes(jnp.shape(low), jnp.shape(high), self.batch_shape)
@@ -79,7 +101,7 @@ class MixtureHazard(RowLaw):
         upper: Makes the row interval censored, with its event in (value, upper]. Equal bounds are an exact time, and
             a NaN or infinite upper bound is right censoring.
         stratum: Which member of a batch of measures each row uses.
-        weights: How many subjects each row stands for.
+        weights: How many subjects each row stands for. A row of weight 0, or a masked one, may hold any value.
     """
 
     pytree_data_fields = ("kernel", "measure", "event", "log_risk", "entry", "upper", "stratum", "weights")
@@ -114,7 +136,7 @@ class MixtureHazard(RowLaw):
         return padded_points(1) if self.event_shape else constraints.nonnegative
 
     def times(self, value: Array) -> Array:
-        return real(value)[..., 0] if self.event_shape else real(value)
+        return self._if_counted(real(value)[..., 0] if self.event_shape else value, self.entry)
 
     def counts(self, value: Array) -> Array:
         time = self.times(value)
@@ -122,7 +144,8 @@ class MixtureHazard(RowLaw):
         return self.weights * self.event * exact
 
     def rates(self, value: Array, pieces: Pieces) -> Array:
-        value = jnp.broadcast_to(jnp.nan_to_num(real(value)), jnp.broadcast_shapes(jnp.shape(value), self.shape()))
+        value = jnp.nan_to_num(self._if_counted(value, 1.0, self.event_dim))
+        value = jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, self.shape()))
         return jnp.exp(real(self.log_risk)) * self.kernel.mix(value, pieces)
 
     def exposures(self, value: Array, pieces: Pieces) -> Array:
@@ -131,7 +154,7 @@ class MixtureHazard(RowLaw):
     def bracketed(self, value: Array) -> Array:
         """Whether each row's event is known only to lie in an interval."""
         upper = jnp.inf if self.upper is None else real(self.upper)
-        return (self.event * (upper < jnp.inf) * (upper > self.times(value))) > 0
+        return (self.weights * self.event * (upper < jnp.inf) * (upper > self.times(value))) > 0
 
     def with_exact_times(self) -> Self:
         """The law once a time has been imputed for every bracketed row."""
@@ -150,7 +173,7 @@ class MixtureHazard(RowLaw):
             bracketed = self.bracketed(value)
             within = self._over(time, jnp.where(bracketed, self.upper, time), self.pieces)
             log_prob += self.weights * jnp.log(-jnp.expm1(-jnp.where(bracketed, within, 1e3)))
-            possible &= ~(self.upper < time)
+            possible &= ~(self.upper < time) | (self.weights == 0)
         return jnp.where(possible, log_prob, -jnp.inf)
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
@@ -217,7 +240,7 @@ class PanelCounts(RowLaw):
         return self._rows(self.stop)
 
     def counts(self, value: Array) -> Array:
-        return self.weights * real(value)
+        return self.weights * self._if_counted(value, 0.0)
 
     def rates(self, value: Array, pieces: Pieces) -> Array:
         return self._over(self.entry, self.stop, pieces)
@@ -226,8 +249,14 @@ class PanelCounts(RowLaw):
         exposures = self.weights * self.rates(value, pieces)
         return jnp.broadcast_to(exposures, jnp.broadcast_shapes(exposures.shape, jnp.shape(value)))
 
-    @validate_sample
     def log_prob(self, value: Array) -> Array:
+        backwards = (self.stop < self.entry) & (self.weights != 0)
+        if not is_traced(backwards) and np.any(backwards):
+            raise ValueError(f"stop must not be before entry, but it is in rows {listing(np.flatnonzero(backwards))}.")
+        return jnp.where(backwards, -jnp.inf, self._log_prob(self._if_counted(value, 0.0)))
+
+    @validate_sample
+    def _log_prob(self, value: Array) -> Array:
         return self.log_likelihood(value) - self.weights * gammaln(real(value) + 1)
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:

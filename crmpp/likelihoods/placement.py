@@ -17,7 +17,7 @@ class _Anything(constraints.ParameterFreeConstraint):
         return jnp.ones(jnp.shape(x), bool)
 
     def feasible_like(self, prototype: Any) -> Array:
-        return jnp.zeros_like(prototype)
+        return jnp.full_like(real(prototype), jnp.nan)  # no points at all, which is what a mask should score
 
 
 def padded_points(event_dim: int) -> constraints.Constraint:

@@ -15,6 +15,7 @@ from crmpp.likelihoods.intensity import IntensityLaw, check_mixture
 from crmpp.likelihoods.placement import padded_points, place_in_kernel
 from crmpp.measures.measure import Measure
 from crmpp.numerics.arrays import Host, Numeric, Shape, counted, is_traced, padded, positive, real
+from crmpp.numerics.distribution import WholeSampleLaw
 from crmpp.numerics.loops import anywhere, open_uniform
 from crmpp.observations.checks import Problem, refuse
 from crmpp.observations.window import Window
@@ -38,7 +39,7 @@ def finish_pattern(points: Array, count: Array, event_dim: int) -> Array:
     return jnp.where(count > capacity, jnp.inf, jnp.where(index < count, points, jnp.nan))
 
 
-class PoissonProcess(IntensityLaw):
+class PoissonProcess(IntensityLaw, WholeSampleLaw):
     """Points with intensity λ(x) = exposure · exp(log_risk(x)) ∫ kernel(x, y) measure(dy) in `window`.
 
     `log_prob` is Σ log λ(x) - ∫ λ. A value has `max_points` rows, of which the unused ones are NaN; see `pad_pattern`.
@@ -52,6 +53,7 @@ class PoissonProcess(IntensityLaw):
     """
 
     pytree_data_fields = ("kernel", "measure", "window", "exposure", "log_risk")
+    row_advice = "Rows of NaN are not points. To leave part of the region out, give a smaller window."
 
     def __init__(
         self,
@@ -125,9 +127,8 @@ class PoissonProcess(IntensityLaw):
         outside = ~(self.window.contains(rows) | jnp.isnan(rows).all(-1))
         overflowed = jnp.isinf(rows).all((-2, -1))
         if not is_traced(outside) and not overflowed.any():
-            refuse(
-                [Problem(np.asarray(outside).ravel(), "A point is outside the window", "Widen it, or drop the point.")]
-            )
+            advice = "The window must be the whole region that was searched."
+            refuse([Problem(np.asarray(outside).ravel(), "A point is outside the window", advice)])
         return jnp.where(overflowed, jnp.nan, jnp.where(outside.any(-1), -jnp.inf, self.log_likelihood(value)))
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:

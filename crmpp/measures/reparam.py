@@ -82,6 +82,10 @@ class _StandardTotal(dist.Distribution):
         self.levy = levy
         super().__init__(levy.batch_shape, validate_args=False)
 
+    @property
+    def has_rsample(self) -> bool:
+        return self.levy.has_differentiable_total
+
     def _frame(self) -> tuple[Array, Array]:
         """Roughly the mode and the spread of the log total."""
         discount, rate = real(self.levy.discount), real(self.levy.rate)

@@ -115,6 +115,10 @@ class Repeated(dist.Distribution):
         )
         return constraints.independent(lined_up, 1)
 
+    @property
+    def has_rsample(self) -> bool:
+        return bool(self.base.has_rsample)
+
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         return jnp.moveaxis(self.base.sample(key, (self.event_shape[0], *sample_shape)), 0, -self.event_dim)
 

@@ -7,12 +7,12 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 from scipy.special import roots_genlaguerre
 
 from crmpp.numerics.arrays import Numeric, Shape, checked, positive, real
+from crmpp.numerics.distribution import WholeSampleLaw
 from crmpp.numerics.loops import open_uniform
 from crmpp.numerics.panels import Panels, knots_around_peak
 
@@ -38,7 +38,7 @@ def _check_prior(prior: str, dimension: int, choices: tuple[str, ...]) -> None:
         raise ValueError(f"Stein's prior needs at least 3 dimensions, but there are {dimension}.")
 
 
-class NormalPredictive(dist.Distribution):
+class NormalPredictive(WholeSampleLaw):
     """The law of y given `observed` x, where `scale` is σ and `future_scale` τ.
 
     Stein's prior dominates the flat one.
@@ -69,6 +69,10 @@ class NormalPredictive(dist.Distribution):
     @property
     def batch_shape(self) -> Shape:
         return jnp.broadcast_shapes(jnp.shape(self.observed)[:-1], jnp.shape(self.scale), jnp.shape(self.future_scale))
+
+    @property
+    def has_rsample(self) -> bool:
+        return True
 
     def _shrinkage(self, power: int = 0) -> Panels:
         energy = (real(self.observed) ** 2).sum(-1) / (2 * real(self.scale) ** 2)

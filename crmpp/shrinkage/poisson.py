@@ -6,13 +6,13 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln, xlogy
 from numpyro.distributions import constraints
 from numpyro.distributions.util import validate_sample
 
 from crmpp.numerics.arrays import Numeric, Shape, checked, is_traced, leading, non_negative, positive, real
+from crmpp.numerics.distribution import Law, WholeSampleLaw
 from crmpp.numerics.gamma import log_gamma
 from crmpp.numerics.special import log_gamma_density, log_rising
 
@@ -37,7 +37,7 @@ def log_total_probability(total: Array, shape: Numeric, rate: Numeric, exposure:
     return log_rising(shape, total) + total * jnp.log(odds) - (shape + total) * jnp.log1p(odds)
 
 
-class PoissonPredictive(dist.Distribution):
+class PoissonPredictive(WholeSampleLaw):
     """Future counts in `future_exposure`, given `counts` in `exposure`, under the prior Π λ^(α-1) / |λ|^γ.
 
     The total |λ| is Gamma(|α| - γ + N, exposure), independent of the shares λ / |λ| ~ Dirichlet(α + counts). The
@@ -111,7 +111,7 @@ class PoissonPredictive(dist.Distribution):
         return shares + log_total_probability(total, self.total_shape, self.exposure, self.future_exposure)
 
 
-class ShrinkagePrior(dist.Distribution):
+class ShrinkagePrior(Law):
     """The improper prior Π λ^(α-1) / |λ|^γ on rates, for a NumPyro program. It needs γ < |α|.
 
     An improper law cannot be drawn from. So that MCMC can start and ArviZ can trace the program, `sample` gives the

@@ -16,6 +16,7 @@ from crmpp.measures.cells import Cells, cut, is_discrete
 from crmpp.measures.measure import Measure, joined
 from crmpp.measures.sample import sample_measure
 from crmpp.numerics.arrays import Numeric, Shape, checked, counted, is_traced, positive, real, replaced
+from crmpp.numerics.distribution import WholeSampleLaw
 from crmpp.numerics.gamma import log_gamma
 from crmpp.numerics.laws import quietly
 from crmpp.numerics.loops import open_uniform
@@ -28,7 +29,7 @@ def _rows(points: Numeric, base: dist.Distribution) -> Array:
     return real(points) if base.event_dim else real(points)[..., None]
 
 
-class NegativeBinomialProcess(dist.Distribution):
+class NegativeBinomialProcess(WholeSampleLaw):
     """A Poisson pattern in `exposure` whose intensity is a gamma process with base measure mass · base + Σ δ_atoms.
 
     The count is negative binomial, and the points follow a Pólya urn. A `gamma` other than 0 lowers the shape of the

@@ -16,6 +16,7 @@ from crmpp.likelihoods.mixture_hazard import MixtureHazard
 from crmpp.measures.measure import Measure
 from crmpp.measures.sample import MeasureSite, intercept_measures
 from crmpp.numerics.arrays import Numeric, Shape, real, tiny
+from crmpp.numerics.distribution import check_counted_once, whole_sample_law
 from crmpp.numerics.laws import unwrapped
 
 
@@ -95,6 +96,9 @@ class _SetAside(Messenger):
         if msg["type"] != "sample" or not msg["is_observed"]:
             return
         law = unwrapped(msg["fn"])
+        check_counted_once(msg["fn"], msg["value"])
+        if not isinstance(law, IntensityLaw) and isinstance(whole_sample_law(law), IntensityLaw):
+            raise ValueError(f"MixtureGibbs cannot mask the patterns at the site {msg['name']!r}. Use NUTS.")
         if isinstance(law, IntensityLaw):
             if law.measure.name is None or msg["scale"] is not None:
                 raise ValueError(
