@@ -16,12 +16,13 @@ from crmpp.infer.gibbs.scheme import Scheme, Sizes
 from crmpp.infer.hamiltonian import Tuning, hamiltonian_step, start_hamiltonian
 from crmpp.infer.laplace import Laplace
 from crmpp.infer.nuts import nuts_step, start_nuts
-from crmpp.infer.target import Model, Target
+from crmpp.infer.target import NO_START, Model, Target
 from crmpp.infer.workers import Batching, Workers, as_key, key_data, progress_bar
 from crmpp.numerics.arrays import Host
 
 MOST_THINNING = 8
 _MOST_HALVINGS = 3
+_MOST_RESTARTS = 10
 _BUFFER = 100
 _SECONDS_PER_CALL = 0.3
 _CHAIN_STREAM = 1
@@ -56,6 +57,11 @@ class Sampler(ABC):
 
     @abstractmethod
     def step(self, key: Array, state: Any, inputs: Any) -> tuple[Any, Record]: ...
+
+    def lacks_density(self, records: Record) -> Host:
+        """Which of the records, shaped (chain, iteration), are of a point where the density is NaN or 0."""
+        stats = records["stats"]
+        return ~np.isfinite(stats["energy"]) if "energy" in stats else np.zeros_like(stats["diverging"])
 
 
 def hamiltonian_stats(state: Any) -> dict[str, Array]:
@@ -145,6 +151,11 @@ class Gibbs(Sampler):
             "stats": {"diverging": state.diverging, "overflow": state.overflow},
         }
 
+    def lacks_density(self, records: Record) -> Host:
+        overflow = records["stats"]["overflow"]
+        weights = [values for name, values in records["sites"].items() if name.endswith("_log_weights")]
+        return np.any([np.isnan(each).reshape(*overflow.shape, -1).any(-1) for each in weights], 0) & ~overflow
+
 
 @dataclass(frozen=True)
 class _Start:
@@ -193,9 +204,17 @@ class _Chains:
     def __init__(self, sampler: Sampler, inputs: Any, settings: Settings) -> None:
         self.sampler, self.workers, self.inputs = sampler, settings.workers, settings.workers.share(inputs)
         self.keys, self.done, self.pace = key_data(settings.seed, _CHAIN_STREAM, settings.chains), 0, 4
-        self.divergences = 0
+        self.divergences = self.restarts = 0
         self.batching = _batching(settings)
         self.states = self.workers.map(_Start(sampler), self.inputs, self.keys, self.batching)
+
+    def _restart(self, stuck: Host) -> None:
+        """Start the `stuck` chains from other random points."""
+        if self.restarts == _MOST_RESTARTS:
+            raise ValueError(NO_START)
+        self.restarts += 1
+        self.keys[stuck] = np.random.default_rng(self.keys.ravel()).integers(2**32, size=(stuck.sum(), 2))
+        self.states = self.workers.map(_Start(self.sampler), self.inputs, self.keys, self.batching)
 
     def halve_steps(self) -> None:
         def halved(path: Any, leaf: Host) -> Host:
@@ -213,6 +232,9 @@ class _Chains:
                 self.states, records = self.workers.map(
                     _Advance(self.sampler), shared, (self.keys, self.states), self.batching
                 )
+                if not self.done and (stuck := self.sampler.lacks_density(records)[:, :count].all(1)).any():
+                    self._restart(stuck)
+                    continue
                 if keep_every:
                     self.divergences += int(records["stats"]["diverging"][:, :count].sum())
                     wanted = np.flatnonzero((end - 1 - self.done - np.arange(count)) % keep_every == 0)
@@ -240,7 +262,9 @@ def run_chains(sampler: Sampler, inputs: Any, settings: Settings, watch: Callabl
             halvings += 1
             continue
         record = jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *parts)
-        if (converged := has_converged(watch(record["sites"]))) or thinning == MOST_THINNING:
+        overflowed = bool(np.any(record["stats"].get("overflow", False)))  # the caller starts again with more room
+        converged = not overflowed and has_converged(watch(record["sites"]))
+        if converged or overflowed or thinning == MOST_THINNING:
             notes = {"thinning": thinning, "step_halvings": halvings, "divergences": chains.divergences}
             return Run(record["sites"], record["stats"], notes | {"converged": converged})
         parts = [jax.tree.map(lambda leaf: leaf[:, settings.draws % 2 + 1 :: 2], record)]

@@ -82,7 +82,7 @@ def hamiltonian_step(
 
     def leapfrog(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         # Pass 0 only evaluates the starting point, so that the gradient is compiled once.
-        (z, momentum, first, _), time = carry, (index > 0) * step_size
+        (z, momentum, first, last), time = carry, (index > 0) * step_size
         if tuning.is_standard:
             z, momentum = jnp.cos(time) * z + jnp.sin(time) * momentum, jnp.cos(time) * momentum - jnp.sin(time) * z
         else:
@@ -90,7 +90,9 @@ def hamiltonian_step(
         value, gradient = jax.value_and_grad(potential)(z)
         share = jnp.where((index == 0) | (index == steps), 0.5, 1.0)
         momentum -= share * step_size * (gradient - z if tuning.is_standard else gradient)
-        return z, momentum, jnp.where(index == 0, value, first), value
+        # A path that has crossed a point without a density diverges, even if it comes out on the other side.
+        crossed = (index > 1) & ~jnp.isfinite(last)
+        return z, momentum, jnp.where(index == 0, value, first), jnp.where(crossed, jnp.inf, value)
 
     start = state.z, adapt.mass_matrix_sqrt * noise[2:], real(0), real(0)
     z, momentum, first, last = lax.fori_loop(0, steps + 1, leapfrog, start)
@@ -125,7 +127,7 @@ class JitteredHMC(ModelKernel):
 
     def start(self, key: Array, num_warmup: int, init_params: Any, target: Target) -> HamiltonianState:
         key, start_key = jax.random.split(key)
-        z = target.prior_median(start_key) if init_params is None else target.flatten(init_params)
+        z = target.feasible_start(start_key, init_params)
         return start_hamiltonian(z, Tuning(num_warmup, *self._settings))._replace(rng_key=key)
 
     def advance(self, state: HamiltonianState, target: Target) -> HamiltonianState:

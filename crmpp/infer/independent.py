@@ -29,7 +29,7 @@ class _LogDensity:
     model: Model
 
     def __call__(self, inputs: Any, z: Array) -> Array:
-        return -Target(self.model, (inputs,)).potential(z)
+        return Target(self.model, (inputs,)).log_density(z)
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,10 @@ def _by_chain(sites: dict[str, Host], chains: int) -> dict[str, Host]:
     return dict(jax.tree.map(lambda leaf: leaf.reshape(chains, len(leaf) // chains, *leaf.shape[1:]), sites))
 
 
+def _nan_as_impossible(log_density: Host) -> Host:
+    return np.where(np.isnan(log_density), -np.inf, log_density)
+
+
 def _propose(frame: Laplace, key: Array) -> tuple[Array, Array, Array]:
     return propose(as_key(key), frame)
 
@@ -77,7 +81,7 @@ class BatchedMetropolis:
         workers.prepare(_propose, frame, key_data(0, 0, 1), workers.whole(total))
         workers.prepare(select_states, None, (np.zeros((1, total // chains)),) * 2, workers.whole(chains))
         workers.prepare(_Constrain(self.model), self.inputs, start[None], workers.whole(chains * draws))
-        return fit_laplace(self._evaluate, start, 1.0)
+        return fit_laplace(lambda points: _nan_as_impossible(self._evaluate(points)), start, 1.0)
 
     def run(self, frame: Laplace, strict: bool) -> Run | None:
         """The draws, or None if the proposal fits too poorly. If `strict`, a density of 0 is an error."""
@@ -85,7 +89,7 @@ class BatchedMetropolis:
         keys = key_data(seed, _PROPOSAL_STREAM, total)
         points, log_proposal, log_uniform = workers.map(_propose, workers.share(frame), keys, workers.whole(total))
         log_density, error = interpolate(lambda some: self._evaluate(some, "sampling"), frame, points, self.tolerance)
-        log_weights = log_density - log_proposal
+        log_weights = _nan_as_impossible(log_density) - log_proposal
         if strict and not np.isfinite(log_density).all():
             raise FloatingPointError("Some proposals could not be evaluated.")
         if not weights_are_good(log_weights):
@@ -96,8 +100,10 @@ class BatchedMetropolis:
         if not has_converged(points[kept]):
             return None
         stats = {"accepted": (states == np.arange(states.shape[1]))[:, _BURN_IN:], "lp": log_density[kept]}
+        stats["diverging"] = np.isnan(log_density).reshape(chains, -1)[:, _BURN_IN:]
+        notes = {"method": "metropolis", "log_density_error": error, "divergences": int(stats["diverging"].sum())}
         sites = workers.map(_Constrain(self.model), self.inputs, points[kept.ravel()], workers.whole(chains * draws))
-        return Run(_by_chain(sites, chains), stats, {"method": "metropolis", "log_density_error": error})
+        return Run(_by_chain(sites, chains), stats, notes)
 
 
 def sample_prior(model: Model, inputs: Any, settings: Settings) -> Run:

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from crmpp.infer.laplace import MOST_DIMENSIONS, Laplace, fit_laplace
-from crmpp.infer.target import ModelKernel, Target
+from crmpp.infer.target import NO_START, ModelKernel, Target
 from crmpp.numerics.arrays import Host, is_traced, real
+from crmpp.numerics.forks import refuse_if_forked
 from crmpp.numerics.loops import open_uniform
 
 _HEAVY_SHARE = 0.05
@@ -57,8 +58,10 @@ def weights_are_good(log_weights: Host) -> bool:
 
 class MetropolisState(NamedTuple):
     z: Array
+    i: Array
     log_weight: Array
     accepted: Array
+    diverging: Array
     frame: Laplace
     rng_key: Array
 
@@ -67,15 +70,17 @@ class LaplaceMetropolis(ModelKernel):
     """Independence Metropolis for a posterior that is nearly normal, such as that of a few Cox coefficients.
 
     It needs no warm-up and no gradients. If the `accepted` field is set less than half the time, use NUTS instead.
+    A proposal at which the density is NaN is rejected, and sets `diverging`.
     """
 
     @property
     def default_fields(self) -> tuple[str, ...]:
-        return "z", "accepted"
+        return "z", "accepted", "diverging"
 
     def init(
         self, rng_key: Array, num_warmup: int, init_params: Any = None, model_args: Any = (), model_kwargs: Any = None
     ) -> Any:
+        refuse_if_forked()
         if is_traced(model_args, model_kwargs):
             raise ValueError("LaplaceMetropolis finds the mode before sampling, so run its MCMC outside jit.")
         target = Target(self.model, model_args, model_kwargs)
@@ -87,21 +92,24 @@ class LaplaceMetropolis(ModelKernel):
         return super().init(rng_key, num_warmup, init_params, model_args, model_kwargs)
 
     def start(self, key: Array, num_warmup: int, init_params: Any, target: Target) -> MetropolisState:
-        frame = jax.tree.map(real, self._frame)
-        return MetropolisState(frame.mode, real(-jnp.inf), jnp.asarray(False), frame, key)
+        frame, no = jax.tree.map(real, self._frame), jnp.asarray(False)
+        return MetropolisState(frame.mode, jnp.int32(0), real(-jnp.inf), no, no, frame, key)
 
     def advance(self, state: MetropolisState, target: Target) -> MetropolisState:
         key, proposal_key = jax.random.split(state.rng_key)
         z, log_density, log_uniform = propose(proposal_key, state.frame)
-        log_weight = -target.potential(z) - log_density
+        log_weight = target.log_density(z) - log_density
         moves = accepts(log_weight, state.log_weight, log_uniform)
-        return MetropolisState(
-            jnp.where(moves, z, state.z), jnp.where(moves, log_weight, state.log_weight), moves, state.frame, key
-        )
+        z, kept_weight = jnp.where(moves, z, state.z), jnp.where(moves, log_weight, state.log_weight)
+        return MetropolisState(z, state.i + 1, kept_weight, moves, jnp.isnan(log_weight), state.frame, key)
 
 
 def _approximate(target: Target, float64: bool) -> Laplace:
     with jax.enable_x64(float64):
         potential = jax.jit(target.potential)
         start = np.asarray(jax.jit(target.prior_median)(jax.random.key(0)), float)
+        if np.isinf(potential(start)):  # the search is compiled only if it is needed
+            start = np.asarray(jax.jit(target.feasible_start)(jax.random.key(0)), float)
+        if np.isnan(start).any():
+            raise ValueError(NO_START)
         return fit_laplace(lambda points: -np.array([potential(point) for point in points], float), start, 0.1)

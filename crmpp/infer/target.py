@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer import init_to_median
@@ -15,9 +16,17 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.util import constrain_fn, potential_energy
 from numpyro.util import is_prng_key
 
-from crmpp.numerics.arrays import Shape, real
+from crmpp.numerics.arrays import Shape, is_traced, real
+from crmpp.numerics.distribution import check_counted_once
+from crmpp.numerics.forks import refuse_if_forked
 
 Model = Callable[..., Any]
+
+NO_START = (
+    "The model's log density is NaN or infinite wherever the sampler tried to start. Look for missing or infinite "
+    "values in the data, for a base that does not cover every time, and for parameters outside their range."
+)
+_START_ATTEMPTS = 100
 
 
 def is_latent(site: dict[str, Any]) -> bool:
@@ -37,9 +46,11 @@ class Target:
 
     def _unconstrained(self, key: Array, choose: Callable[..., Any]) -> dict[str, Array]:
         model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=choose)
-        sites = [
-            site for site in handlers.trace(model).get_trace(*self.args, **self.kwargs).values() if is_latent(site)
-        ]
+        trace = handlers.trace(model).get_trace(*self.args, **self.kwargs).values()
+        for site in trace:
+            if site["type"] == "sample" and site["scale"] is not None:
+                check_counted_once(site["fn"], site["value"], site["scale"])
+        sites = [site for site in trace if is_latent(site)]
         for site in sites:
             if site["fn"].support.is_discrete:
                 raise ValueError(f"The site {site['name']!r} is discrete, and this sampler needs continuous ones.")
@@ -64,9 +75,30 @@ class Target:
     def prior_median(self, key: Array) -> Array:
         return self.flatten(self._unconstrained(key, init_to_median))
 
+    def feasible_start(self, key: Array, init_params: Any = None) -> Array:
+        """`init_params`, or else the prior median or a random point, where the density is finite. NaN if it is not."""
+        first = self.prior_median(key) if init_params is None else self.flatten(init_params)
+        attempts = _START_ATTEMPTS if init_params is None else 1
+
+        def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            count = state[2]
+            random = jax.random.uniform(jax.random.fold_in(key, count), first.shape, minval=-2, maxval=2)
+            z = jnp.where(count == 0, first, random)
+            return z, jnp.isfinite(self.log_density(z)), count + 1
+
+        start = first, jnp.asarray(False), jnp.uint32(0)
+        z, found, _ = lax.while_loop(lambda state: ~state[1] & (state[2] < attempts), attempt, start)
+        return jnp.where(found, z, jnp.nan)
+
+    def log_density(self, flat: Array) -> Array:
+        """It is -inf where the posterior has no mass, and NaN where the model could not be evaluated."""
+        value = -potential_energy(self.model, self.args, self.kwargs, self.unflatten(flat))
+        return jnp.where(value == jnp.inf, jnp.nan, value)
+
     def potential(self, flat: Array) -> Array:
-        energy = potential_energy(self.model, self.args, self.kwargs, self.unflatten(flat))
-        return jnp.where(jnp.isfinite(energy), energy, jnp.inf)
+        """Minus the log density, with inf for NaN."""
+        energy = -self.log_density(flat)
+        return jnp.where(jnp.isnan(energy), jnp.inf, energy)
 
     def constrain(self, flat: Array, deterministic: bool = True) -> dict[str, Array]:
         return constrain_fn(self.model, self.args, self.kwargs, self.unflatten(flat), deterministic)
@@ -96,13 +128,18 @@ class ModelKernel(MCMCKernel):
     def init(
         self, rng_key: Array, num_warmup: int, init_params: Any = None, model_args: Any = (), model_kwargs: Any = None
     ) -> Any:
+        refuse_if_forked()
         target = Target(self._model, model_args, model_kwargs)
         self._num_warmup, self._sample_fn = num_warmup, True  # tells MCMC not to start afresh when it resumes
 
         def start(key: Array, init_params: Any) -> Any:
             return self.start(key, num_warmup, init_params, target)
 
-        return jax.jit(start if is_prng_key(rng_key) else jax.vmap(start))(rng_key, init_params)
+        state = jax.jit(start if is_prng_key(rng_key) else jax.vmap(start))(rng_key, init_params)
+        # Under `jit` or `pmap` nothing can be raised. There the draws stay NaN, and every transition diverges.
+        if not is_traced(state) and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state.z)):
+            raise ValueError(NO_START)
+        return state
 
     def sample(self, state: Any, model_args: Any, model_kwargs: Any) -> Any:
         advance = partial(self.advance, target=Target(self._model, model_args, model_kwargs))

@@ -38,6 +38,7 @@ class Draw(NamedTuple):
 
 class GibbsState(NamedTuple):
     z: Draw
+    i: Array
     times: dict[str, Array]
     nuts: Any
     diverging: Array
@@ -151,7 +152,7 @@ class Scheme:
 
     def start(self, key: Array, init_params: Any = None) -> GibbsState:
         keys = jax.random.split(key, 3)
-        others = self.others.prior_median(keys[0]) if init_params is None else self.others.flatten(init_params)
+        others = self.others.feasible_start(keys[0], init_params) if self.others.size else jnp.zeros(0)
         reading = self._read(others, self.placeholders)
         self._check(reading, others)
         times = {
@@ -161,8 +162,8 @@ class Scheme:
         }
         parts = self._conditionals(reading, times, self._events(reading, times)[0])
         draw = self._finish(keys[1], others, parts, {name: part.initial(keys[2]) for name, part in parts.items()})
-        no = jnp.asarray(False)
-        return GibbsState(draw, times, start_nuts(others, self.num_warmup) if others.size else None, no, no)
+        nuts, no = start_nuts(others, self.num_warmup) if others.size else None, jnp.asarray(False)
+        return GibbsState(draw, jnp.int32(0), times, nuts, no, no)
 
     def step(self, key: Array, state: GibbsState) -> GibbsState:
         impute_key, group_key, nuts_key, measure_key = jax.random.split(key, 4)
@@ -193,9 +194,9 @@ class Scheme:
             name: replaced(m, log_weights=jnp.where(overflow, jnp.nan, m.log_weights))
             for name, m in draw.measures.items()
         }
-        return GibbsState(
-            draw._replace(measures=spoilt), times, nuts, state.diverging if nuts is None else nuts.diverging, overflow
-        )
+        undefined = jnp.stack([jnp.isnan(m.log_weights).any() for m in draw.measures.values()]).any() & ~overflow
+        diverging = undefined if nuts is None else undefined | nuts.diverging
+        return GibbsState(draw._replace(measures=spoilt), state.i + 1, times, nuts, diverging, overflow)
 
     def sites(self, draw: Draw) -> dict[str, Array]:
         """A draw as NumPyro sites: the model's own, and each measure's pieces and number of clusters."""
