@@ -1,5 +1,6 @@
 """What every fit offers."""
 
+import copy
 import hashlib
 import html
 import os
@@ -44,11 +45,18 @@ def as_dataset(
 
 @dataclass(repr=False, eq=False)
 class Fit(ABC):
-    """`posterior` holds the parameters, `sample_stats` the sampler's figures, and `notes` how the draws were made."""
+    """`posterior` holds the parameters, `sample_stats` the sampler's figures, and `notes` how the draws were made.
+
+    Every array that a fit returns is a copy, so changing one leaves the fit alone.
+    """
 
     posterior: xr.Dataset
     sample_stats: xr.Dataset
     notes: dict[str, Any]
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        return value.copy(deep=True) if name in ("posterior", "sample_stats") else value
 
     @abstractmethod
     def quantities(self) -> xr.Dataset:
@@ -67,12 +75,15 @@ class Fit(ABC):
     def _draws(self, name: str, values: Host, coords: dict[str, Any]) -> xr.DataArray:
         """Label values whose first axis runs over all chains' draws."""
         sample = {dim: np.arange(size) for dim, size in zip(SAMPLE, self.shape, strict=True)}
-        return xr.DataArray(values.reshape(*self.shape, *values.shape[1:]), sample | coords, (*SAMPLE, *coords), name)
+        labels = sample | copy.deepcopy(coords)
+        return xr.DataArray(values.reshape(*self.shape, *values.shape[1:]), labels, (*SAMPLE, *coords), name)
 
     def _parameter(self, name: str, advice: str) -> xr.DataArray:
-        if name not in self.posterior:
+        posterior = vars(self)["posterior"]  # only the one parameter needs copying
+        if name not in posterior:
             raise AttributeError(f"This fit has no {name.replace('_', ' ')}. {advice}")
-        return self.posterior[name]
+        draws: xr.DataArray = posterior[name].copy(deep=True)
+        return draws
 
     @property
     def coefficients(self) -> xr.DataArray:
@@ -92,12 +103,12 @@ class Fit(ABC):
 
     def check(self) -> None:
         """Record whether the chains have converged, and warn of any problem."""
-        self.notes["converged"] = has_converged(self.monitored())
-        self.warn_of_problems()
+        self.notes["converged"] = self.notes.get("converged", True) and has_converged(self.monitored())
+        self.warn_of_problems(stacklevel=4)
 
-    def warn_of_problems(self) -> None:
+    def warn_of_problems(self, stacklevel: int = 3) -> None:
         if problems := self.problems():
-            warnings.warn(f"Do not rely on this fit yet: {'; '.join(problems)}.", ConvergenceWarning, stacklevel=3)
+            warnings.warn(f"Do not rely on this fit yet: {'; '.join(problems)}.", ConvergenceWarning, stacklevel)
 
     def summary(self, prob: float = 0.95) -> pd.DataFrame:
         """Means, intervals, ESS and R-hat of `quantities()`, with each coefficient's ratio and its interval."""
@@ -140,6 +151,8 @@ class Fit(ABC):
         if self.sample_stats.data_vars:
             groups["sample_stats"] = self.sample_stats
         if scoring is not None:
+            if (scoring.weights % 1).any():
+                raise ValueError("ArviZ scores whole subjects, and some weights are fractions. Use fit.loo().")
             draws, repeats = self.shape[0] * self.shape[1], scoring.weights.astype(int)
             require_memory(2 * draws * repeats.sum(), "The log-likelihood", "fit.loo() needs far less memory.")
             values = np.empty((draws, len(repeats)))
