@@ -1,47 +1,72 @@
 """The matrix of covariates, for the fitted rows and for new ones."""
 
-import re
+import ast
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from crmpp.frames.formula import factors, quote_columns
-from crmpp.frames.table import Table
-from crmpp.frames.values import Categories, as_categories, as_numbers, as_variable, match_levels
+from crmpp.frames.expressions import Evaluator, column_uses
+from crmpp.frames.formula import Formula, parse, quote, quote_columns, refuse_lost_terms, spell, unknown_transforms
+from crmpp.frames.operations import numbers
+from crmpp.frames.table import Table, is_name
+from crmpp.frames.transforms import plain
+from crmpp.frames.values import Categories, as_categories, as_numbers, as_variable, match_levels, ordered_levels
 from crmpp.numerics.arrays import Host
 from crmpp.observations.checks import Problem, listing, refuse, require_memory
 
 Columns = dict[str, Host | Categories]
 
+_BAD_ARGUMENTS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)  # as a transform reports them
 
-def read_covariates(table: Table, covariates: Any) -> tuple[str, Columns]:
-    """The formula, and the columns that it uses."""
-    if isinstance(covariates, list | tuple) and all(isinstance(name, str) for name in covariates):
-        covariates = " + ".join(f"`{name}`" for name in covariates)
-    if not isinstance(covariates, str):
+
+class Covariates(NamedTuple):
+    """A formula, the columns that it uses, and all the levels of those that are ordered categories."""
+
+    formula: str
+    columns: Columns
+    orders: dict[str, list[Any]]
+
+
+def _as_formula(table: Table, covariates: Any) -> str:
+    if isinstance(covariates, str):
+        return quote_columns(covariates, table.names)
+    names = list(covariates) if isinstance(covariates, list | tuple | range | pd.Index | np.ndarray) else [None]
+    if not all(map(is_name, names)):
         raise TypeError('covariates must be a formula such as "age + C(sex)", or a list of column names.')
-    formula, names = quote_columns(covariates, table.names)
-    for name in factors(formula, "lookup"):
-        if name not in names:
-            raise table.missing_column(name, "covariates")
-    coded = [re.match(r"C\(`?([^`,)]*)", factor) for factor in factors(formula, "python")]
-    categorical = {match[1] for match in coded if match}
-    columns = {name: table.column(name, "covariates") for name in names}
-    return formula, {
-        name: as_categories(series) if name in categorical else as_variable(series, table.labels)
-        for name, series in columns.items()
+    return " + ".join(quote(str(name)) for name in names)
+
+
+def read_covariates(table: Table, covariates: Any) -> Covariates:
+    formula = _as_formula(table, covariates)
+    for part in unknown_transforms(formula):
+        raise ValueError(
+            f"{part} is not among the known transforms, which give a row the same value whatever the other rows are. "
+            "Use center() or scale() to standardise, C() for categories, and bs() or cr() for splines. Compute "
+            "anything else, such as ranks or groups by quantile, as a column of the data."
+        )
+    refuse_lost_terms(formula, table.names)
+    uses = [use for node in parse(formula).factors.values() for use in column_uses(node, table.names)]
+    if not uses:
+        raise ValueError(f"The formula {formula!r} uses no column. Leave covariates out, or check the names.")
+    series = {name: table.column(name, "covariates") for name, _ in uses}
+    as_they_are = {name for name, is_coded in uses if not is_coded}
+    columns: Columns = {
+        name: as_variable(each, table.labels) if name in as_they_are else as_categories(each)
+        for name, each in series.items()
     }
+    return Covariates(
+        formula, columns, {name: order for name, each in series.items() if (order := ordered_levels(each))}
+    )
 
 
 def missing_values(name: str, column: Host | Categories) -> Problem:
-    rows = column.codes < 0 if isinstance(column, Categories) else ~np.isfinite(column)
-    return Problem(
-        rows, f"{name} is missing" + ("" if isinstance(column, Categories) else " or infinite"), "Fill it in."
-    )
+    if isinstance(column, Categories):
+        return Problem(column.codes < 0, f"{name} is missing", "Fill in its true values.", "covariate")
+    return Problem(~np.isfinite(column), f"{name} is missing or infinite", "Fill in its true values.", "covariate")
 
 
 def take(columns: Columns, rows: Host) -> Columns:
@@ -50,55 +75,124 @@ def take(columns: Columns, rows: Host) -> Columns:
     }
 
 
-def _frame(columns: Columns) -> pd.DataFrame:
-    def series(column: Host | Categories) -> Any:
-        return pd.Categorical.from_codes(column.codes, column.levels) if isinstance(column, Categories) else column
+def _series(column: Host | Categories, order: list[Any] | None) -> pd.Series:
+    if not isinstance(column, Categories):
+        return pd.Series(column, copy=False)
+    categories = pd.Categorical.from_codes(column.codes, column.levels)
+    return pd.Series(categories if order is None else categories.set_categories(order, ordered=True))
 
-    return pd.DataFrame({name: series(column) for name, column in columns.items()})
+
+def _where_undefined(values: Any) -> Host:
+    if isinstance(values, pd.Series) and values.dtype.kind != "f":
+        return values.isna().to_numpy()
+    table = numbers(values)
+    return ~np.isfinite(table).reshape(len(table), -1).all(1)
+
+
+def _factor(node: ast.expr, evaluator: Evaluator) -> Any:
+    """A factor's values, which every row must have."""
+    from formulaic import FactorValues
+
+    try:
+        with np.errstate(all="ignore"):
+            values = evaluator.value(node)
+        if not evaluator.varies(node) or isinstance(values, list):
+            raise ValueError("it does not have one value for each row")
+        if not isinstance(values, FactorValues) and np.ndim(values) == 1:
+            values = plain(values)
+        undefined = _where_undefined(values.__wrapped__ if isinstance(values, FactorValues) else values)
+    except _BAD_ARGUMENTS as error:
+        raise ValueError(f"Cannot evaluate {spell(node)}: {str(error).rstrip('.')}.") from error
+    if undefined.any():
+        used = {name: evaluator.columns[name][undefined] for name, _ in column_uses(node, list(evaluator.columns))}
+        where = " and ".join(f"{name} is {listing(list(each.unique()))}" for name, each in used.items())
+        raise ValueError(
+            f"{spell(node)} is undefined or infinite where {where}. Correct those values, or use a transform that "
+            "is defined there, such as np.log1p or np.sqrt in place of the log of 0."
+        )
+    return values
+
+
+def _materialise(formula: Formula, spec: Any, evaluator: Evaluator) -> tuple[Host, list[str], Any]:
+    """The matrix without its intercept, its columns' names, and formulaic's record of how factors were coded."""
+    from formulaic import model_matrix  # it takes half a second to import
+    from formulaic.errors import DataMismatchWarning, FormulaicError
+
+    factors = {symbol: _factor(node, evaluator) for symbol, node in formula.factors.items()}
+    rows = pd.DataFrame(index=range(len(evaluator.counts)))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", DataMismatchWarning)
+            matrix = model_matrix(spec, rows, context=factors, output="numpy", na_action="ignore")
+    except DataMismatchWarning as error:
+        coded = [spell(node) for symbol, node in formula.factors.items() if _is_coded(factors[symbol])]
+        unknown = str(error).partition("): ")[2].partition(". They")[0]
+        raise ValueError(f"{' or '.join(coded)} has no level {unknown}. Use only levels that were fitted.") from error
+    except (FormulaicError, *_BAD_ARGUMENTS) as error:
+        raise ValueError(f"Cannot evaluate the covariates: {formula.spell(str(error))}") from error
+    intercept, *names = matrix.model_spec.column_names
+    assert intercept == "Intercept"
+    return np.asarray(matrix, float)[:, 1:], [formula.spell(name) for name in names], matrix.model_spec
+
+
+def _is_coded(values: Any) -> bool:
+    metadata = getattr(values, "__formulaic_metadata__", None)
+    return values.dtype.kind == "O" if metadata is None else metadata.kind.value == "categorical"
+
+
+def _evaluator(columns: Columns, orders: dict[str, list[Any]], learned: dict[str, Any], counts: Any = 1.0) -> Evaluator:
+    series = {name: _series(column, orders.get(name)) for name, column in columns.items()}
+    return Evaluator(series, learned, np.broadcast_to(counts, len(next(iter(series.values())))))
 
 
 @dataclass
 class Design:
-    """`matrix` is centred, in the data's own units. The raw `columns` let a reloaded fit encode new rows."""
+    """`matrix` is centred, in the data's own units.
+
+    The raw `columns`, their `orders` and the constants that the formula `learned` let a fit encode new rows.
+    """
 
     formula: str
     columns: Columns
     terms: list[str]
     centre: Host
     matrix: Host
+    orders: dict[str, list[Any]] | None = None
+    learned: dict[str, Any] | None = None
 
     @cached_property
-    def _spec(self) -> Any:
-        return _materialise(self.formula, self.columns).model_spec
+    def _coding(self) -> tuple[Formula, Any, dict[str, Any]]:
+        formula, learned = parse(self.formula), dict(self.learned or {})
+        matrix, _, spec = _materialise(formula, formula.terms, _evaluator(self.columns, self.orders or {}, learned))
+        tolerance = 1e-8 * (np.abs(self.centre) + np.abs(self.matrix).max(0))
+        if matrix.shape != self.matrix.shape or (np.abs(matrix - self.centre - self.matrix) > tolerance).any():
+            raise ValueError(f"The formula {self.formula!r} does not give the terms that were fitted. Fit it again.")
+        return formula, spec, learned
 
     def encode(self, columns: Columns) -> Host:
         """The centred matrix of other rows."""
-        matrix = _materialise(self._spec, columns)
-        names = list(matrix.model_spec.column_names)
-        return np.asarray(matrix, float)[:, [names.index(term) for term in self.terms]] - self.centre
+        formula, spec, learned = self._coding
+        return _materialise(formula, spec, _evaluator(columns, self.orders or {}, learned))[0] - self.centre
 
     def read_column(self, series: pd.Series, labels: Host) -> Host | Categories:
         fitted = self.columns[str(series.name)]
         if isinstance(fitted, Categories):
             return Categories(match_levels(series, fitted.levels, labels), fitted.levels)
-        numbers = as_numbers(series, labels)
-        refuse([missing_values(str(series.name), numbers)], labels)
-        return numbers
+        values = as_numbers(series, labels)
+        refuse([missing_values(str(series.name), values)], labels)
+        return values
 
 
-def _materialise(spec: Any, columns: Columns) -> Any:
-    from formulaic import model_matrix  # it takes half a second to import
-    from formulaic.errors import DataMismatchWarning, FormulaicError
-
-    try:
-        with np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.simplefilter("error", DataMismatchWarning)
-            return model_matrix(spec, _frame(columns), context={}, output="numpy", na_action="ignore")
-    except (FormulaicError, DataMismatchWarning) as error:
-        raise ValueError(f"Cannot evaluate the covariates: {error}") from error
+def _counts(columns: Columns, weights: Host, subject: Host | None) -> Host:
+    """How often each row counts in a formula's statistics. A row that repeats its subject's values does not."""
+    if subject is None:
+        return weights
+    values = [column.codes if isinstance(column, Categories) else column for column in columns.values()]
+    return weights * ~pd.DataFrame(dict(enumerate([subject, *values]))).duplicated().to_numpy()
 
 
-def build_design(formula: str, columns: Columns, weights: Host, labels: Host) -> Design:
+def build_design(covariates: Covariates, weights: Host, subject: Host | None) -> Design:
+    text, columns, orders = covariates
     for name, column in columns.items():
         if isinstance(column, Categories):
             require_memory(
@@ -106,24 +200,17 @@ def build_design(formula: str, columns: Columns, weights: Host, labels: Host) ->
             )
             if len(column.levels) == 1:
                 raise ValueError(f"{name} is constant, so its effect cannot be estimated. Leave it out of covariates.")
-    if not columns:
-        raise ValueError(
-            f"The formula {formula!r} uses no column of the data. Leave covariates out, or check the names."
-        )
-    encoded = _materialise(formula, columns)
-    names = list(encoded.model_spec.column_names)
-    kept = [index for index, name in enumerate(names) if name != "Intercept"]
-    matrix, terms = np.asarray(encoded, float)[:, kept], [names[index] for index in kept]
-    refuse(
-        [
-            Problem(~np.isfinite(values), f"{term} is not finite", "Check for the log of 0.")
-            for term, values in zip(terms, matrix.T, strict=True)
-        ],
-        labels,
-    )
+    formula, learned = parse(text), dict[str, Any]()
+    evaluator = _evaluator(columns, orders, learned, _counts(columns, weights, subject))
+    matrix, terms, spec = _materialise(formula, formula.terms, evaluator)
+    # A factor with one level has no column, and would vanish without a word.
+    for term in spec.structure:
+        if term.scoped_terms and not term.columns:
+            name = formula.spell(":".join(factor.expr for factor in term.term.factors))
+            raise ValueError(f"{name} is constant, so its effect cannot be estimated. Leave it out of covariates.")
     centre = weights @ matrix / weights.sum()
-    design = Design(formula, columns, terms, centre, matrix - centre)
-    vars(design)["_spec"] = encoded.model_spec
+    design = Design(text, columns, terms, centre, matrix - centre, orders, learned)
+    vars(design)["_coding"] = formula, spec, learned
     return design
 
 

@@ -1,10 +1,11 @@
 """The rows of a survival data set, read, checked and put in an order that does not depend on the order they came in."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from crmpp.frames.arguments import MOST_CAUSES, Reader, is_interval
 from crmpp.frames.design import (
     Columns,
     Design,
@@ -15,22 +16,16 @@ from crmpp.frames.design import (
     take,
     warn_about_empty_groups,
 )
+from crmpp.frames.dropping import Outcomes, usable_rows
 from crmpp.frames.strata import Strata, cross
-from crmpp.frames.table import Table, is_blank
-from crmpp.frames.values import (
-    Categories,
-    TimeKind,
-    as_categories,
-    as_flags,
-    as_numbers,
-    as_times,
-    as_variable,
-    read_query,
-)
+from crmpp.frames.table import Table
+from crmpp.frames.values import Categories, TimeKind, read_query
 from crmpp.numerics.arrays import Host
-from crmpp.observations.checks import Problem, listing, merge_rounding, refuse, time_problems
+from crmpp.observations.checks import listing
 
-MOST_CAUSES = 20
+__all__ = ["MOST_CAUSES", "Subjects", "is_interval", "read_subjects", "usable_rows"]
+
+_RESULT_DIMENSIONS = ("chain", "draw", "time", "mark", "term", "p")
 
 
 @dataclass
@@ -115,115 +110,6 @@ class Subjects:
         return earliest
 
 
-class _Reader:
-    """Reads the arguments' columns, and collects the problems that `on_invalid="drop"` may skip."""
-
-    def __init__(self, table: Table) -> None:
-        self.table, self.problems, self.names = table, list[Problem](), dict[str, str]()
-        self.kinds: set[TimeKind] = set()
-
-    def note_missing(self, argument: str, rows: Host) -> None:
-        self.problems.append(Problem(rows, f"{self.names[argument]} is missing", "Fill it in."))
-
-    def series(self, given: Any, argument: str) -> Any:
-        series = self.table.column(given, argument)
-        self.names[argument] = str(series.name)
-        return series
-
-    def times(self, given: Any, argument: str, may_be_missing: bool = False) -> Host:
-        values, kind = as_times(self.series(given, argument), self.table.labels)
-        self.kinds |= {kind} if np.isfinite(values).any() else set()
-        if kind == "datetime" or len(self.kinds) > 1:
-            raise ValueError(
-                f"{self.names[argument]} holds {kind}s, but times must be all numbers or all timedeltas. "
-                "To turn dates into durations, subtract each subject's starting date."
-            )
-        self.note_missing(argument, np.isnan(values) & (not may_be_missing))
-        return values
-
-    def numbers(self, given: Any, argument: str) -> Host:
-        values = as_numbers(self.series(given, argument), self.table.labels)
-        self.note_missing(argument, np.isnan(values))
-        return values
-
-    def categories(self, given: Any, argument: str) -> Categories | None:
-        if given is None:
-            return None
-        found = as_categories(self.series(given, argument))
-        self.note_missing(argument, found.codes < 0)
-        return found
-
-    def strata(self, given: Any) -> dict[str, Categories]:
-        """Each column of the strata, by name."""
-        columns: dict[str, Categories] = {}
-        for place, each in enumerate([] if given is None else self.table.several(given, "strata"), 1):
-            series = self.series(each, "strata")
-            name = str(series.name) if series.name not in columns else f"{series.name} {place}"
-            columns[name] = as_categories(series)
-            self.note_missing("strata", columns[name].codes < 0)
-        return columns
-
-    def outcome(self, time: Any, event: Any, count: Any, mark: Any) -> dict[str, Host]:
-        if is_interval(time):
-            lower, upper = self.times(time[0], "time", True), self.times(time[1], "upper", True)
-            if event is not None or count is not None or mark is not None:
-                raise ValueError("With time=(lower, upper) the bounds say it all, so leave out event, count and mark.")
-            self.note_missing("time", np.isnan(lower) & np.isnan(upper))
-            self.problems.append(
-                Problem(upper < lower, f"{self.names['upper']} is below {self.names['time']}", "Swap them.")
-            )
-            return {
-                "time": np.where(np.isnan(lower), 0.0, lower),
-                "upper": np.where(np.isnan(upper), np.inf, upper),
-                "event": np.isfinite(upper),
-            }
-        stop = self.times(time, "time")
-        if count is not None:
-            if event is not None or mark is not None:
-                raise ValueError("With count=, leave out event and mark.")
-            counts = self.numbers(count, "count")
-            wrong = (counts < 0) | np.isinf(counts) | (np.abs(counts - np.round(counts)) > 0)
-            self.problems.append(
-                Problem(wrong, f"{self.names['count']} is not a whole number of at least 0", "Fix it.")
-            )
-            return {"time": stop, "count": counts, "event": counts > 0}
-        if event is None:
-            raise ValueError(
-                'Say which rows end in an event, as in event="dead" or event=df.status == 2. '
-                "If none is censored, pass event=True."
-            )
-        flags = np.ones(len(stop)) if event is True else as_flags(self.series(event, "event"), self.table.labels)
-        if event is not True:
-            self.note_missing("event", np.isnan(flags))
-        return {"time": stop, "event": flags == 1}
-
-    def marks(self, mark: Any, event: Host) -> Host | Categories:
-        """Causes, or rows of numbers. Whatever stands in a censored row is ignored."""
-        several = isinstance(mark, list | tuple) and all(isinstance(name, str) for name in mark)
-        given = list(mark) if several else list(np.asarray(mark).T) if np.ndim(mark) == 2 else [mark]
-        columns = [self.series(each, "mark") for each in given]
-        self.note_missing("mark", event & np.any([is_blank(column) for column in columns], 0))
-        columns = [column.where(event) for column in columns]
-        values = (
-            [as_variable(columns[0], self.table.labels)]
-            if len(columns) == 1
-            else [as_numbers(c, self.table.labels) for c in columns]
-        )
-        if isinstance(values[0], Categories):
-            return values[0]
-        numbers = np.column_stack(values)
-        self.problems.append(Problem(np.isinf(numbers).any(1), f"{self.names['mark']} is infinite", "Fix it."))
-        seen = np.unique(numbers[np.isfinite(numbers)])
-        few_whole = len(values) == 1 and len(seen) <= MOST_CAUSES and not (seen % 1).any()
-        return as_categories(columns[0]) if few_whole else np.nan_to_num(numbers)
-
-
-def is_interval(time: Any) -> bool:
-    return (
-        isinstance(time, list | tuple) and len(time) == 2 and all(isinstance(t, str) or np.ndim(t) == 1 for t in time)
-    )
-
-
 def _canonical_order(stratum: Host, time: Host, others: Columns) -> Host:
     """By stratum and falling time, and then by everything else that is known of a row."""
     order = np.argsort(-time)
@@ -246,70 +132,34 @@ def _canonical_order(stratum: Host, time: Host, others: Columns) -> Host:
     return order
 
 
-def usable_rows(table: Table, problems: list[Problem], on_invalid: str) -> tuple[Host, int]:
-    """The rows to keep, and how many invalid ones were dropped. Wholly empty rows are not counted."""
-    if on_invalid not in ("raise", "drop"):
-        raise ValueError(f'on_invalid must be "raise" or "drop", but got {on_invalid!r}.')
-    invalid = np.any([problem.rows for problem in problems], 0)
-    empty = table.empty_rows(invalid)
-    if on_invalid == "raise":
-        remaining = [problem._replace(rows=problem.rows & ~empty) for problem in problems]
-        refuse(remaining, table.labels, 'To fit without these rows, pass on_invalid="drop".')
-    return ~invalid, int((invalid & ~empty).sum())
-
-
 def read_subjects(data: Any, arguments: dict[str, Any]) -> tuple[Subjects, Design | None]:
     """`arguments` holds the data arguments of `fit_survival` or `fit_hazard`, by name."""
-    reader, given = _Reader(Table(data)), arguments.get
-    outcome = reader.outcome(given("time"), given("event"), given("count"), given("mark"))
-    event, rows = outcome["event"], len(outcome["event"])
-    outcome["weights"] = np.ones(rows) if given("weights") is None else reader.numbers(given("weights"), "weights")
-    if given("entry") is not None:
-        outcome["entry"] = reader.times(given("entry"), "entry")
-    timed = [name for name in ("time", "entry", "upper") if name in outcome]
-    outcome.update(zip(timed, merge_rounding(*(outcome[name] for name in timed)), strict=True))
-    groups = {name: found for name in ("frailty", "id") if (found := reader.categories(given(name), name))}
+    reader, given = Reader(Table(data)), arguments.get
+    outcome = reader.outcome(*map(given, ("time", "event", "count", "mark", "entry", "weights")))
+    groups = reader.groups(given("frailty"), given("id"))
     strata = reader.strata(given("strata"))
-    marks = {} if given("mark") is None else {"mark": reader.marks(given("mark"), event)}
-    formula, columns = ("", {}) if given("covariates") is None else read_covariates(reader.table, given("covariates"))
+    marks = {} if given("mark") is None else {"mark": reader.marks(given("mark"), outcome["event"] == 1)}
+    covariates = None if given("covariates") is None else read_covariates(reader.table, given("covariates"))
+    columns = {} if covariates is None else covariates.columns
 
-    time, entry = outcome["time"], outcome.get("entry", np.zeros(rows) if "count" in outcome else None)
-    is_open = outcome["upper"] > time if "upper" in outcome else np.zeros(rows, bool)
-    problems = reader.problems + time_problems(time, event & ~is_open, entry, outcome["weights"], reader.names)
-    keep, dropped = usable_rows(
-        reader.table, problems + [missing_values(*pair) for pair in columns.items()], given("on_invalid", "raise")
-    )
-    kind: TimeKind = reader.kinds.pop() if reader.kinds else "number"
-    origin = None if given("origin") is None else float(read_query(given("origin"), kind, "origin")[0])
-    if origin or (origin == 0 and entry is not None):
-        entry = outcome["entry"] = _entry_from(origin, outcome, keep)
-    keep &= outcome["weights"] > 0
-    if entry is not None:
-        keep &= (entry < time) | ((entry == time) & event & is_open)
-    if not keep.any():
-        raise ValueError(f"None of the {rows} rows can be used: they are invalid, of weight 0, or never at risk.")
+    problems = reader.problems + [missing_values(*pair) for pair in columns.items()]
+    known = Outcomes(outcome["time"], outcome["event"], outcome["weights"])
+    valid, dropped = usable_rows(reader.table, problems, given("on_invalid", "raise"), known)
+    outcome["event"] = outcome["event"] == 1
+    if "id" in groups:
+        _check_subjects(reader, groups["id"], outcome, strata, valid)
+    origin = None if given("origin") is None else float(read_query(given("origin"), reader.kind, "origin")[0])
+    if origin or (origin == 0 and ("entry" in outcome or "count" in outcome)):
+        outcome["entry"] = _entry_from(origin, outcome, valid)
+    kept = np.flatnonzero(valid & _is_at_risk(outcome))
+    if not len(kept):
+        raise ValueError(f"None of the {len(valid)} rows can be used: they are invalid, of weight 0, or never at risk.")
 
-    kept = np.flatnonzero(keep)
-    own: dict[str, Any] = take({**outcome, **groups, **marks}, kept)
-    crossed = take(strata, kept)
-    parts = None
-    if len(strata) > 1:
-        own["strata"], parts = cross(crossed)
-    elif strata:
-        (own["strata"],) = crossed.values()
-    everything = own | {f"column {name}": each for name, each in take(columns, kept).items()}
-    places = _canonical_order(own["strata"].codes if strata else np.zeros(len(kept), int), time[kept], everything)
-    order = kept[places]
-    subjects = _assemble(take(own, places), order)
-    subjects.strata_parts = parts
-    _check_subjects(subjects, reader.table.labels[order], reader.names)
-    subjects.time_kind, subjects.origin, subjects.dropped = kind, origin, dropped
-    subjects.strata_column = next(iter(strata)) if len(strata) == 1 else "strata"
-    for name in set(strata) & {"chain", "draw", "time", "mark", "term", "p"}:
-        raise ValueError(f"Results have their own dimension {name!r}, so rename the strata's column.")
-    if given("covariates") is None:
+    subjects = _assemble(take(outcome | groups | marks, kept), take(strata, kept), take(columns, kept), kept)
+    subjects.time_kind, subjects.origin, subjects.dropped = reader.kind, origin, dropped
+    if covariates is None:
         return subjects, None
-    design = build_design(formula, take(columns, order), subjects.weights, reader.table.labels[order])
+    design = build_design(covariates._replace(columns=take(columns, subjects.row)), subjects.weights, subjects.subject)
     check_identified(design, subjects.stratum)
     for code, cause in enumerate(subjects.causes or [None]):
         warn_about_empty_groups(
@@ -318,30 +168,44 @@ def read_subjects(data: Any, arguments: dict[str, Any]) -> tuple[Subjects, Desig
     return subjects, design
 
 
-def _check_subjects(subjects: Subjects, labels: Host, names: dict[str, str]) -> None:
+def _is_at_risk(outcome: dict[str, Host]) -> Host:
+    """Whether each row stands for anyone, and for any stretch of time."""
+    has_weight, time = outcome["weights"] > 0, outcome["time"]
+    if "entry" not in outcome and "count" not in outcome:
+        return has_weight
+    end = np.where(outcome["event"], outcome.get("upper", time), time)
+    return has_weight & (outcome.get("entry", 0.0) < end)
+
+
+def _check_subjects(
+    reader: Reader, ids: Categories, outcome: dict[str, Host], strata: dict[str, Categories], valid: Host
+) -> None:
     """Refuse rows that cannot belong to one subject: those that differ in weight, or overlap in a stratum."""
-    if subjects.subject is None or subjects.ids is None:
+
+    def refuse_neighbours(rows: Host, clash: Host, fault: str) -> None:
+        for place in np.flatnonzero(clash & (np.diff(ids.codes[rows]) == 0))[:1]:
+            pair = listing(reader.table.labels[rows[place : place + 2]])
+            raise ValueError(f"Rows {pair} have {reader.names['id']} {ids.levels[ids.codes[rows[place]]]!r}, {fault}")
+
+    rows = np.flatnonzero(valid & (ids.codes >= 0))
+    rows = rows[np.argsort(ids.codes[rows], kind="stable")]
+    refuse_neighbours(
+        rows,
+        np.diff(outcome["weights"][rows]) != 0,
+        "but differ in weight. A weight says how many subjects have that whole history, so give its rows the same one.",
+    )
+    if "entry" not in outcome:
         return
-    order = np.lexsort((subjects.end, subjects.start, subjects.stratum, subjects.subject))
-    earlier, later = order[:-1], order[1:]
-    same = subjects.subject[earlier] == subjects.subject[later]
-    faults = {
-        "differ in weight. A weight says how many subjects have that whole history, so give each of the rows the "
-        "same one": subjects.weights[earlier] != subjects.weights[later]
-    }
-    if "entry" in names:
-        overlap = (subjects.start[later] < subjects.end[earlier]) & (
-            subjects.stratum[later] == subjects.stratum[earlier]
-        )
-        faults[
-            f"overlap in time. Start each row where the one before it stops, or later. If they are different "
-            f"subjects, give each its own {names['id']}; if they are at risk side by side, like a pair of eyes, use "
-            "frailty= in place of id="
-        ] = overlap
-    for fault, pairs in faults.items():
-        for first, second in zip(earlier[same & pairs][:1], later[same & pairs], strict=False):
-            subject = subjects.ids[subjects.subject[first]]
-            raise ValueError(f"Rows {listing(labels[[first, second]])} have {names['id']} {subject!r}, but {fault}.")
+    start, end = outcome["entry"], np.where(outcome["event"], outcome.get("upper", outcome["time"]), outcome["time"])
+    rows = rows[_is_at_risk(outcome)[rows]]
+    rows = rows[np.lexsort([key[rows] for key in (start, *(each.codes for each in strata.values()), ids.codes)])]
+    same_stratum = np.all([np.diff(each.codes[rows]) == 0 for each in strata.values()], 0)
+    refuse_neighbours(
+        rows,
+        same_stratum & (start[rows[1:]] < end[rows[:-1]]),
+        "but overlap in time. Start each row where the one before it stops, or later. If they are different "
+        "subjects, give each its own id; if they are at risk side by side, like two eyes, use frailty= instead.",
+    )
 
 
 def _entry_from(origin: float, outcome: dict[str, Host], keep: Host) -> Host:
@@ -353,13 +217,25 @@ def _entry_from(origin: float, outcome: dict[str, Host], keep: Host) -> Host:
     return np.maximum(outcome.get("entry", np.zeros(len(time))), origin)
 
 
-def _assemble(columns: dict[str, Any], order: Host) -> Subjects:
+def _assemble(columns: dict[str, Any], strata: Columns, covariates: Columns, row: Host) -> Subjects:
+    """The rows in their canonical order. `row` is where each stood in the input."""
+    for name in strata.keys() & _RESULT_DIMENSIONS:
+        raise ValueError(f"Results have their own dimension {name!r}, so rename the strata's column.")
+    dimension, parts = "strata", None
+    if len(strata) == 1:
+        ((dimension, columns["strata"]),) = strata.items()
+    elif strata:
+        dimension = "stratum" if "strata" in strata else "strata"
+        columns["strata"], parts = cross(cast(dict[str, Categories], strata))
+    stratum = columns["strata"].codes if strata else np.zeros(len(row), int)
+    everything = columns | {f"column {name}": each for name, each in covariates.items()}
+    order = _canonical_order(stratum, columns["time"], everything)
+    columns = take(columns, order)
     plain: dict[str, Any] = {name: columns.get(name) for name in ("entry", "upper", "count")}
-    subjects = Subjects(
-        columns["time"], columns["event"] - 1, columns["weights"], np.zeros(len(order), int), order, **plain
-    )
+    subjects = Subjects(columns["time"], columns["event"] - 1, columns["weights"], stratum[order], row[order], **plain)
+    subjects.strata_column, subjects.strata_parts = dimension, parts
     if "strata" in columns:
-        subjects.stratum, subjects.strata = columns["strata"]
+        subjects.strata = columns["strata"].levels
     if "id" in columns:
         subjects.subject, subjects.ids = columns["id"]
     if "frailty" in columns:

@@ -21,9 +21,14 @@ def _as_series(values: Any) -> pd.Series:
     if not isinstance(column, nw.Series):
         return pd.Series(values if isinstance(values, list | pd.api.extensions.ExtensionArray) else np.asarray(values))
     series = pd.Series(column.to_numpy(), name=column.name)
-    if column.dtype == nw.Enum:
-        return series.astype(pd.CategoricalDtype(column.cat.get_categories().to_list()))
+    if isinstance(column.dtype, nw.Enum):
+        return series.astype(pd.CategoricalDtype(column.dtype.categories, ordered=True))
     return series.astype("category") if column.dtype == nw.Categorical else series
+
+
+def is_name(given: Any) -> bool:
+    """Whether this could name a column: text, or a number as in a frame read without a header."""
+    return isinstance(given, str | int | float | np.number) and not isinstance(given, bool)
 
 
 def is_blank(series: pd.Series) -> Host:
@@ -34,7 +39,10 @@ def is_blank(series: pd.Series) -> Host:
 
 
 class Table:
-    """A pandas or polars frame (or any that narwhals reads), a dict of arrays, or None when all columns are arrays."""
+    """A pandas or polars frame (or any that narwhals reads), a dict of arrays, or None when all columns are arrays.
+
+    A pandas Series is matched to the frame's index or, where the data have none, to that of the first Series met.
+    """
 
     def __init__(self, data: Any, name: str = "data") -> None:
         self.name, self.index = name, data.index if isinstance(data, pd.DataFrame) else None
@@ -54,10 +62,17 @@ class Table:
             key: np.atleast_1d(v) if np.isscalar(v) else v for key, (_, v) in zip(names, pairs, strict=True)
         }
         self.rows = len(next(iter(self._columns.values()))) if pairs else None
+        self._index_source = name
+        for key, values in self._columns.items():
+            if self.index is None and isinstance(values, pd.Series) and len(values) == self.rows:
+                self.index, self._index_source = values.index, key
 
     @property
     def names(self) -> list[str]:
         return list(self._columns)
+
+    def has(self, given: Any) -> bool:
+        return is_name(given) and str(given).strip() in self._columns
 
     def missing_column(self, name: str, argument: str) -> ValueError:
         names = self.names
@@ -72,16 +87,17 @@ class Table:
 
     def column(self, given: Any, argument: str) -> pd.Series:
         """The column, on a plain index, and named as error messages should call it."""
-        if isinstance(given, str):
-            if given.strip() in self._repeated:
+        if isinstance(given, str) or self.has(given):
+            title = str(given).strip()
+            if title in self._repeated:
                 raise ValueError(f"{self.name} has more than one column called {given!r}. Rename one.")
-            if given.strip() not in self._columns:
-                raise self.missing_column(given, argument)
-            series, title = _as_series(self._columns[given.strip()]), given.strip()
+            if title not in self._columns:
+                raise self.missing_column(str(given), argument)
+            series = self._aligned(self._columns[title], title)
         elif not hasattr(given, "__len__") or len(getattr(given, "shape", (0,))) != 1:
             raise ValueError(f"{argument} must be a column name or a one-dimensional array, but got {str(given)[:60]}.")
         else:
-            series, title = self._aligned(_as_series(given), isinstance(given, pd.Series), argument), argument
+            series, title = self._aligned(given, argument), argument
         self.rows = len(series) if self.rows is None else self.rows
         if len(series) != self.rows:
             raise ValueError(f"{argument} has {len(series)} values, but there are {self.rows} rows.")
@@ -90,36 +106,39 @@ class Table:
     def several(self, given: Any, argument: str) -> list[Any]:
         """The columns of an argument that may be one column or a list of them.
 
-        A list of text is a list of names, unless it has a value for every row and not all of them are names.
+        A list is one column if it has a value for every row, unless its values are distinct names of columns.
         """
         if not isinstance(given, list | tuple):
             return [given]
         if not given:
             raise ValueError(f"{argument} is an empty list. Name a column, or leave it out.")
-        if all(isinstance(each, str) for each in given):
-            are_names = len(given) != self.rows or all(each.strip() in self._columns for each in given)
-            return list(dict.fromkeys(given)) if are_names else [given]
-        return list(given) if all(isinstance(each, str) or np.ndim(each) == 1 for each in given) else [given]
+        if not all(is_name(each) for each in given):
+            return list(given) if all(is_name(each) or np.ndim(each) == 1 for each in given) else [given]
+        are_names = all(map(self.has, given))
+        if len(given) == self.rows:
+            return list(given) if are_names and len(set(given)) == len(given) else [given]
+        return list(dict.fromkeys(given)) if are_names or any(isinstance(each, str) for each in given) else [given]
 
-    def _aligned(self, series: pd.Series, has_index: bool, argument: str) -> pd.Series:
-        if has_index and self.index is not None and not series.index.equals(self.index):
-            if not series.index.is_unique or not self.index.isin(series.index).all():
-                raise ValueError(
-                    f"The index of {argument} does not match that of {self.name}. Take it from the same "
-                    "frame, or pass its .to_numpy() to match rows by position."
-                )
-            series = series.loc[self.index]
-        if series.dtype == bool and series.name in self._columns and len(series) == self.rows:
-            # `df.status == 2` is False where status is missing, which would pass for censoring.
-            unknown = is_blank(_as_series(self._columns[series.name]))
-            return series.astype("boolean").mask(unknown) if unknown.any() else series
-        return series
+    def _aligned(self, values: Any, title: str) -> pd.Series:
+        if not isinstance(values, pd.Series):
+            return _as_series(values)
+        if self.index is None and self.rows in (None, len(values)):
+            self.index, self._index_source = values.index, title
+        if self.index is None or values.index.equals(self.index):
+            return values
+        if not values.index.is_unique or not self.index.isin(values.index).all():
+            raise ValueError(
+                f"The index of {title} does not match that of {self._index_source}. Take both from one frame or, if "
+                "their rows are in the same order, pass its .to_numpy()."
+            )
+        return values.loc[self.index]
 
     def empty_rows(self, candidates: Host) -> Host:
         """Which of the `candidates` have nothing in any column."""
         empty = candidates & bool(self._columns)
-        for values in self._columns.values() if empty.any() else ():
-            empty[empty] = is_blank(_as_series(values)[empty])
+        for name, values in self._columns.items():
+            if empty.any() and len(values) == len(empty):
+                empty[empty] = is_blank(self._aligned(values, name)[empty])
         return empty
 
     @property

@@ -16,7 +16,9 @@ _WORDS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), 1.0) | dict.fromke
     ("0", "0.0", "false", "f", "no", "n"), 0.0
 )
 _NUMBER_LIKE = r"[<>≤≥=~$€£(]*\s*[-+−]?[\d\s.,'’]*\d[\d\s.,]*[%)]?"
+_MEASUREMENT = rf"^{_NUMBER_LIKE}\D*$|^\d+(?:[-/.:]\d+){{2}}"  # a number and its unit, or a date
 _MOST_SILENT_LEVELS = 30
+_MOST_CHOICES = 3
 
 
 def _plain(series: pd.Series) -> pd.Series:
@@ -44,8 +46,9 @@ def _parsed(series: pd.Series) -> tuple[Host, Host]:
 def as_numbers(series: pd.Series, labels: Host, other_fix: str = "") -> Host:
     numbers, unread = _parsed(series)
     fix = (
-        "Write plain numbers such as 1200.5, and leave missing values empty. For decimal commas or grouped digits, "
-        f"give read_csv decimal= or thousands=; for markers of missing values, na_values=. {other_fix}"
+        "Write plain numbers such as 1200.5. For decimal commas or grouped digits, give read_csv decimal= or "
+        "thousands=; for markers of unknown values, na_values=. A bound such as '<5' or '60+' is censored, not "
+        f"unknown, so do not blank it. {other_fix}"
     )
     examples = listing(series[unread].unique()[:3].tolist())
     refuse([Problem(unread, f"{series.name} holds text that is not a plain number ({examples})", fix)], labels)
@@ -61,7 +64,7 @@ def as_times(series: pd.Series, labels: Host) -> tuple[Host, TimeKind]:
     if kind in ("M", "datetime", "date"):
         instants = pd.to_datetime(series, utc=True).astype("datetime64[us, UTC]")
         return ((instants - pd.Timestamp(0, tz="UTC")) / _DAY).to_numpy(float), "datetime"
-    return as_numbers(series, labels, "Convert dates with pandas.to_datetime."), "number"
+    return as_numbers(series, labels, "Convert dates with pandas.to_datetime, giving their format=."), "number"
 
 
 def read_query(values: Any, kind: TimeKind, argument: str) -> Host:
@@ -85,6 +88,19 @@ def from_days(values: Host, kind: TimeKind) -> Host:
     return micros if kind == "timedelta" else np.datetime64(0, "us") + micros
 
 
+def _how_to_name_the_event(series: pd.Series) -> str:
+    """Advice that takes no view of which value is the event."""
+    blank = is_blank(series)
+    seen = sorted(series[~blank].unique().tolist(), key=str)
+    column = f"df.{series.name}" if str(series.name).isidentifier() else f"df[{series.name!r}]"
+    choices = " or ".join(f"event={column} == {value!r}" for value in seen[:_MOST_CHOICES])
+    blanks = " A comparison counts its blanks as censored; to keep them unknown, use .map({...}) onto 0 and 1."
+    return (
+        f"Its values are {listing(seen)}. Say which is the event, as in {choices}. For competing causes, say which "
+        f"rows are not censored in the same way, and add mark={series.name!r}.{blanks * bool(blank.any())}"
+    )
+
+
 def as_flags(series: pd.Series, labels: Host) -> Host:
     """1 for an event, 0 for censoring and NaN for unknown."""
     flags, unread = _parsed(series)
@@ -92,12 +108,7 @@ def as_flags(series: pd.Series, labels: Host) -> Host:
         flags = _text(series).str.lower().map(_WORDS).to_numpy(float, na_value=np.nan)
     wrong = ~np.isin(flags, (0, 1)) & ~is_blank(series)
     if wrong.any():
-        seen = sorted(series.dropna().unique().tolist(), key=str)
-        column = f"df.{series.name}" if str(series.name).isidentifier() else f"df[{series.name!r}]"
-        fix = (
-            f"Its values are {listing(seen)}. Say which is the event, as in event={column} == {seen[-1]!r}; "
-            f"for competing causes, use event={column} > 0 with mark={series.name!r}."
-        )
+        fix = _how_to_name_the_event(series)
         refuse([Problem(wrong, f"{series.name} is not 0/1, true/false or yes/no", fix)], labels)
     return flags
 
@@ -122,7 +133,35 @@ def _level(value: Any) -> Any:
     return value if isinstance(value, bool | int | float) else str(value).strip()
 
 
+def _levels(raw: list[Any]) -> list[Any]:
+    levels = [_level(value) for value in raw]
+    are_numerals = all(isinstance(level, str) and level.isdecimal() and str(int(level)) == level for level in levels)
+    return [int(level) for level in levels] if are_numerals else levels
+
+
+def _refuse_near_duplicates(raw: list[Any], name: Any) -> None:
+    spellings: dict[str, Any] = {}
+    for value in raw:
+        other = spellings.setdefault("".join(str(value).split()).casefold(), value)
+        if other is not value:
+            raise ValueError(
+                f"{name} has levels that differ only by case or spaces: {other!r} and {value!r}. If they are the "
+                "same, spell them alike, for instance with .str.strip().str.lower(). If not, rename or number them."
+            )
+
+
+def ordered_levels(series: pd.Series) -> list[Any] | None:
+    """The levels of ordered categories from the lowest up, with those that no row has."""
+    if not isinstance(series.dtype, pd.CategoricalDtype) or not series.dtype.ordered:
+        return None
+    used = {str(level): level for level in as_categories(series).levels}
+    return list(dict.fromkeys(used.get(str(level), level) for level in map(_level, series.cat.categories)))
+
+
 def as_categories(series: pd.Series) -> Categories:
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iu":  # as a million ids may be
+        levels, codes = np.unique(series, return_inverse=True)
+        return Categories(codes, levels.tolist())
     series = series.mask(is_blank(series))
     if isinstance(series.dtype, pd.CategoricalDtype):
         series = series.cat.remove_unused_categories()
@@ -130,21 +169,22 @@ def as_categories(series: pd.Series) -> Categories:
     else:
         codes, found = pd.factorize(series)
         raw = found.tolist()
-    spellings: dict[str, Any] = {}
-    for value in raw:
-        other = spellings.setdefault("".join(str(value).split()).casefold(), value)
-        if other is not value:
-            raise ValueError(
-                f"{series.name} has levels that differ only by case or spaces: {other!r} and {value!r}. "
-                "Spell them alike, for instance with .str.strip().str.lower()."
-            )
-    levels = [_level(value) for value in raw]
-    if all(isinstance(level, str) and level.isdecimal() and str(int(level)) == level for level in levels):
-        levels = [int(level) for level in levels]
+    _refuse_near_duplicates(raw, series.name)
+    levels = _levels(raw)
     if isinstance(series.dtype, pd.CategoricalDtype):
         return Categories(codes.astype(int), levels)
     order = sorted(range(len(levels)), key=lambda i: (isinstance(levels[i], str), levels[i]))
     return Categories(np.append(np.argsort(order), -1).astype(int)[codes], [levels[i] for i in order])
+
+
+def _could_be_numbers(text: pd.Series) -> bool:
+    """Whether text is as likely to be badly written numbers, such as "3,5" or "12 kg", as labels such as "site 12"."""
+    distinct = pd.Series(text.unique())
+    if distinct.str.fullmatch(_NUMBER_LIKE).mean() >= 0.5:
+        return True
+    seldom_repeats = len(distinct) > len(text) / 2
+    has_number = distinct.str.contains(r"\d" if seldom_repeats else _MEASUREMENT)
+    return len(distinct) > _MOST_SILENT_LEVELS and bool(has_number.mean() > 0.5)
 
 
 def as_variable(series: pd.Series, labels: Host) -> Host | Categories:
@@ -156,9 +196,7 @@ def as_variable(series: pd.Series, labels: Host) -> Host | Categories:
     numbers, unread = _parsed(series)
     if not unread.any():
         return numbers
-    distinct = pd.Series(_text(series)[~is_blank(series)].unique())
-    number_like = distinct.str.fullmatch(_NUMBER_LIKE).mean()
-    if number_like >= 0.5 or (len(distinct) > _MOST_SILENT_LEVELS and distinct.str.contains(r"\d").mean() > 0.5):
+    if _could_be_numbers(_text(series)[~is_blank(series)]):
         as_numbers(series, labels, "If these are categories, convert the column with .astype('category').")
     return as_categories(series)
 
@@ -166,6 +204,10 @@ def as_variable(series: pd.Series, labels: Host) -> Host | Categories:
 def match_levels(series: pd.Series, levels: list[Any], labels: Host) -> Host:
     """The codes of a new column among the fitted `levels`."""
     given, known = as_categories(series), {str(level): code for code, level in enumerate(levels)}
+    for number, flag in (("0", "False"), ("1", "True")):
+        for name, twin in ((number, flag), (flag, number)):
+            if name in known:
+                known.setdefault(twin, known[name])
     codes = np.array([*(known.get(str(level), -1) for level in given.levels), -1])[given.codes]
     unseen = [level for level in given.levels if str(level) not in known]
     what = f"{series.name} is {listing(unseen) if unseen else 'missing'}, a level that the fit has not seen,"

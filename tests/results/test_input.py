@@ -77,12 +77,12 @@ def spoilt(column, value, row=5):
 
 ERRORS = [
     (CLEAN.assign(status=CLEAN.event + 1), {"event": "status"}, r"event=df.status == 2.*mark='status'"),
-    (CLEAN.assign(event=np.where(CLEAN.event, "dead", "alive")), {}, "event=df.event == 'dead'"),
+    (CLEAN.assign(event=np.where(CLEAN.event, "dead", "alive")), {}, "or event=df.event == 'dead'"),
     (CLEAN, {"event": None}, "Say which rows"),
     (spoilt("time", np.nan), {}, r'time is missing in row 5(.|\n)*on_invalid="drop"'),
     (spoilt("karno", None), {}, "karno is missing or infinite in row 5"),
     (spoilt("celltype", " "), {}, "celltype is missing in row 5"),
-    (spoilt("event", np.nan), {"event": spoilt("event", np.nan).event == 1}, "event is missing in row 5"),
+    (spoilt("event", np.nan), {}, "event is missing in row 5"),
     (spoilt("time", -1), {}, "negative or infinite in row 5"),
     (spoilt("time", np.inf), {}, "negative or infinite in row 5"),
     (spoilt("entry", 1e4), {"entry": "entry"}, "entry is after time in row 5"),

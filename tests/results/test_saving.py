@@ -84,9 +84,9 @@ def test_a_failed_save_keeps_the_old_file(cox, tmp_path, monkeypatch):
 def test_code_is_neither_saved_nor_loaded(cox, coal, tmp_path, monkeypatch):
     fit, path = pickle.loads(pickle.dumps(cox)), tmp_path / "fit.nc"
     for formula in (
-        "np.tanh(karno)",
+        "np.load(karno)",
         f"I(open({str(tmp_path / 'ran')!r}, 'w'))",
-        "I(karno.values)",
+        "I(karno.__class__)",
         "I([x for x in karno])",
     ):
         fit.sample.design.formula = formula
