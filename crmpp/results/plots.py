@@ -22,12 +22,23 @@ def axes(ax: Any, size: tuple[float, float] = (6.4, 4.2)) -> Any:
     return ax
 
 
+def _spelled(label: Any) -> str:
+    return f"{label:g}" if isinstance(label, float) else str(label)
+
+
 def literal(label: Any) -> str:
-    """Users' text, kept from being read as mathematics."""
-    return (f"{label:g}" if isinstance(label, float) else str(label)).replace("$", r"\$")
+    """Users' text, kept from being read as mathematics. Every label that comes from the data goes through this."""
+    return _spelled(label).replace("$", r"\$")
+
+
+def _axis_label(name: Any, values: xr.DataArray) -> str:
+    return literal(name) + " (days)" * (values.dtype.kind == "m")
 
 
 def positions(values: Host) -> Host:
+    """Values as an axis takes them: durations in days, and text as it stands."""
+    if values.dtype.kind in "OU":
+        return np.array([literal(value) if isinstance(value, str) else value for value in values])
     return values / np.timedelta64(1, "D") if values.dtype.kind == "m" else values
 
 
@@ -41,13 +52,31 @@ def legend(ax: Any, handles: list[Any], labels: list[Any], title: Any = None) ->
 def plot_bands(
     draws: xr.DataArray, ax: Any = None, prob: float = 0.95, simultaneous: bool = False, steps: bool = False
 ) -> Any:
-    """The mean and band of curves along the last dimension of `draws`, in a colour for each.
+    """Draw curves with their credible bands, in a colour for each.
 
-    Hazards get their median instead, because where data are scarce a few huge draws would set their mean.
+    The line is the mean. It is the median for hazards, where a few huge draws would set the mean, and wherever some
+    draws are infinite.
+
+    Args:
+        draws: An array with the dimensions `chain` and `draw`. Curves run along the last of the others.
+        ax: The matplotlib axes to draw on; new ones by default.
+        prob: The probability that the band holds.
+        simultaneous: Whether the band holds whole curves.
+        steps: Whether to draw step functions.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        crmpp.plot_bands(fit.survival(range(25), by="treat"), steps=True)
+        ```
     """
-    ax, summary, along = axes(ax), bands(draws, prob, simultaneous), draws.dims[-1]
-    others, x = [dim for dim in draws.dims[:-1] if dim not in SAMPLE], positions(draws[along].values)
-    handles, labels, centre = [], [], "median" if draws.name in ("hazard", "cumulative_hazard") else "mean"
+    *others, along = (dim for dim in draws.dims if dim not in SAMPLE)
+    ax, summary, x = axes(ax), bands(draws, prob, simultaneous), positions(draws[along].values)
+    summary = summary.map(lambda part: part.copy(data=positions(part.values)))
+    is_skewed = draws.name in ("hazard", "cumulative_hazard") or not np.isfinite(summary["mean"]).all()
+    handles, labels, centre = [], [], "median" if is_skewed else "mean"
     for index in np.ndindex(*(draws.sizes[dim] for dim in others)):
         curve = summary.isel(dict(zip(others, index, strict=True)))
         (line,) = ax.plot(x, curve[centre], drawstyle="steps-post" if steps else "default")
@@ -61,13 +90,10 @@ def plot_bands(
             linewidth=0,
         )
         handles.append(line)
-        labels.append(", ".join(literal(curve[dim].item()).replace(r"\$", "$") for dim in others))
+        labels.append(", ".join(_spelled(draws.get_index(dim)[i]) for dim, i in zip(others, index, strict=True)))
     if others and len(handles) <= 12:
         legend(ax, handles, labels, ", ".join(map(str, others)))
-    ax.set(
-        xlabel=f"{along} (days)" if draws[along].dtype.kind == "m" else str(along),
-        ylabel=str(draws.name or "").replace("_", " "),
-    )
+    ax.set(xlabel=_axis_label(along, draws[along]), ylabel=_axis_label(str(draws.name or "").replace("_", " "), draws))
     ax.margins(x=0)
     return ax
 
@@ -86,7 +112,7 @@ def plot_forest(coefficients: xr.DataArray, ax: Any = None, prob: float = 0.95, 
         else table.index
     )
     ax.set_yticks(rows, [literal(label) for label in labels])
-    ax.set(xscale="log", xlabel=f"{ratio}, with {prob:.0%} interval", ylim=(len(table) - 0.5, -0.5))
+    ax.set(xscale="log", xlabel=f"{literal(ratio)}, with {prob:.0%} interval", ylim=(len(table) - 0.5, -0.5))
     from matplotlib.ticker import LogLocator, NullFormatter
 
     decades = np.ptp(np.log10(ax.get_xlim()))
@@ -97,7 +123,22 @@ def plot_forest(coefficients: xr.DataArray, ax: Any = None, prob: float = 0.95, 
 
 
 def plot_prior_posterior(prior: xr.DataArray, posterior: xr.DataArray, ax: Any = None, prob: float = 0.95) -> Any:
-    """One quantity from a `prior_only` fit and from the real one: bands for a curve, or histograms for a number."""
+    """Draw one quantity before and after the data: bands for a curve, or histograms for a number.
+
+    Args:
+        prior: Its draws from a fit with `prior_only=True`.
+        posterior: Its draws from the real fit.
+        ax: The matplotlib axes to draw on; new ones by default.
+        prob: The probability that the bands hold.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        crmpp.plot_prior_posterior(prior.rmst(23), fit.rmst(23))
+        ```
+    """
     ax, names = axes(ax), ["prior", "posterior"]
     if prior.dims != posterior.dims or prior.ndim > 3:
         raise ValueError("Pass the same number or single curve from both fits; .sel() picks one out of several.")
