@@ -13,7 +13,7 @@ from scipy.special import betainc
 
 from crmpp.frames.table import Table
 from crmpp.numerics.arrays import Host
-from crmpp.observations.checks import Problem, describe, refuse
+from crmpp.observations.checks import Problem, refuse
 
 _LEVEL = 0.002  # of each of five tests, so that faults which strike at random are refused under once in 100 times
 _CUTS = (0.1, 0.25, 0.5, 0.75)  # quantiles that divide early times from late ones
@@ -122,10 +122,10 @@ def usable_rows(
     if objection:
         refuse(problems, table.labels, f"Leaving these rows out would bias the result: {objection}.")
     if on_invalid == "raise":
-        is_advisable = not doubt and all(problem.kind != "selective" for problem in problems)
+        is_advisable = not doubt and not invalid.all() and all(problem.kind != "selective" for problem in problems)
         advice = 'If these faults have nothing to do with the outcome, on_invalid="drop" fits without the rows.'
         refuse(problems, table.labels, advice if is_advisable else "")
     if doubt:
-        first = describe(problems[0], table.labels)
-        warnings.warn(f"The dropped rows are unlike the rest: {doubt}. Curves may be biased. {first}", stacklevel=4)
+        faults = "; ".join(problem.what for problem in problems)
+        warnings.warn(f"The dropped rows ({faults}) are unlike the rest: {doubt}. Curves may be biased.", stacklevel=4)
     return ~invalid, int((invalid & ~ignored).sum())

@@ -136,11 +136,11 @@ def _map(column: Any, values: dict[Any, Any], keeps_others: bool = False) -> pd.
 
 def _as_type(column: Any, dtype: Any) -> pd.Series:
     name = getattr(dtype, "__name__", dtype)
-    if name not in ("float", "float32", "float64", "int", "int8", "int32", "int64", "bool", "str", "category"):
-        raise ValueError("astype takes float, int, bool, str or 'category'")
-    column = pd.Series(column)
-    is_whole = column.dtype.kind == "f" and name in ("str", "category") and not (column % 1 != 0).any()
-    return column.astype(int).astype(name) if is_whole else column.astype(name)
+    if name not in ("float", "float32", "float64", "int", "int8", "int32", "int64", "bool", "str"):
+        raise ValueError("astype takes float, int, bool or str. For categories, use C()")
+    converted = pd.Series(column).astype(name)
+    # Whole numbers are held as floats, but were written without a point.
+    return converted.str.removesuffix(".0") if name == "str" and pd.Series(column).dtype.kind == "f" else converted
 
 
 def _digitize(column: Any, bins: Any, right: bool = False) -> pd.Series:
@@ -199,7 +199,7 @@ OF_ONE_COLUMN: dict[str, Function] = {
     **dict.fromkeys(("I", ".values", ".to_numpy"), lambda column: column),
     **dict.fromkeys(("round", "np.round", "np.around", ".round"), _round),
     **dict.fromkeys(("np.isin", ".isin"), _is_in),
-    **dict.fromkeys(("np.array", "np.asarray"), lambda values, dtype=None: np.asarray(values, dtype and float)),
+    **dict.fromkeys(("np.array", "np.asarray"), lambda values: np.asarray(values)),
     **{f".str.{name}": partial(_text, name) for name in "startswith endswith contains lower upper len slice".split()},
     "np.digitize": _digitize,
     "np.interp": lambda column, xp, fp: np.interp(numbers(column), xp, fp),

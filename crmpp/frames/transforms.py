@@ -152,6 +152,6 @@ def code(name: str, values: Any, is_column: bool, /, *args: Any, **options: Any)
     from formulaic.transforms import TRANSFORMS
 
     series = plain(values)
-    if is_column and series.dtype.kind == "f" and not (series % 1).any():
+    if name == "C" and is_column and series.dtype.kind == "f" and not (series % 1).any():
         series = series.astype(int)
     return TRANSFORMS[name](series, *args, **options)

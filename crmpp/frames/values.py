@@ -1,5 +1,6 @@
 """Reading a column as numbers, times, yes-or-no or categories. Whatever is ambiguous is refused."""
 
+import unicodedata
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -90,14 +91,13 @@ def from_days(values: Host, kind: TimeKind) -> Host:
 
 def _how_to_name_the_event(series: pd.Series) -> str:
     """Advice that takes no view of which value is the event."""
-    blank = is_blank(series)
-    seen = sorted(series[~blank].unique().tolist(), key=str)
+    seen = sorted(series[~is_blank(series)].unique().tolist(), key=str)
     column = f"df.{series.name}" if str(series.name).isidentifier() else f"df[{series.name!r}]"
     choices = " or ".join(f"event={column} == {value!r}" for value in seen[:_MOST_CHOICES])
-    blanks = " A comparison counts its blanks as censored; to keep them unknown, use .map({...}) onto 0 and 1."
     return (
         f"Its values are {listing(seen)}. Say which is the event, as in {choices}. For competing causes, say which "
-        f"rows are not censored in the same way, and add mark={series.name!r}.{blanks * bool(blank.any())}"
+        f"rows are not censored in the same way, and add mark={series.name!r}. Every other row will count as "
+        "censored, so first see to any blank, code for an unknown outcome, or row of totals."
     )
 
 
@@ -142,11 +142,12 @@ def _levels(raw: list[Any]) -> list[Any]:
 def _refuse_near_duplicates(raw: list[Any], name: Any) -> None:
     spellings: dict[str, Any] = {}
     for value in raw:
-        other = spellings.setdefault("".join(str(value).split()).casefold(), value)
+        other = spellings.setdefault("".join(unicodedata.normalize("NFKC", str(value)).split()).casefold(), value)
         if other is not value:
             raise ValueError(
-                f"{name} has levels that differ only by case or spaces: {other!r} and {value!r}. If they are the "
-                "same, spell them alike, for instance with .str.strip().str.lower(). If not, rename or number them."
+                f"{name} has levels that differ only by case or spaces, or in how a letter is encoded: {other!r} and "
+                f"{value!r}. If they are the same, spell them alike, for instance with "
+                ".str.normalize('NFKC').str.strip().str.lower(). If not, rename or number them."
             )
 
 

@@ -36,6 +36,7 @@ BY_HAND = {
     "I(40 < age <= 60)": [AGE.between(41, 60)],
     "I(stage > 'V')": [STAGES == "IX"],
     "I((stage > 'I') & (stage < 'IX'))": [STAGES != "IX"],
+    "I((karno / 20).astype(str) == '3')": [KARNO.eq(60)],
     "I(code == '1')": [ROWS.code == "1"],
     "celltype.isin(['large', 'a (b'])": [ROWS.celltype == "large"],
     "Q('my score') + I(ph.ecog ** 2) + log(lambda)": [KARNO, KARNO**2, np.log(KARNO)],

@@ -95,6 +95,7 @@ ERRORS = [
     ),
     (CLEAN.assign(karno=[f"{i} kg" for i in range(137)]), {}, "not a plain number"),
     (spoilt("celltype", "Adeno"), {}, "differ only by case or spaces"),
+    (spoilt("celltype", "ａｄｅｎｏ"), {}, "how a letter is encoded"),
     (spoilt("celltype", "adeno "), {}, "differ only by case or spaces"),
     (through_csv(CLEAN.to_csv(index=False, sep=";")), {}, "sep=';'"),
     (through_csv("Trial data,,,,,\n" + CLEAN.to_csv(index=False)), {}, "skiprows"),
