@@ -236,7 +236,8 @@ def check_identified(design: Design, stratum: Host) -> None:
     if involved.any():
         raise ValueError(
             f"These terms are collinear{' with the strata' if stratum.any() else ''}: "
-            f"{listing(np.array(design.terms)[involved])}. Leave one of them out of covariates."
+            f"{listing(np.array(design.terms)[involved])}. Leave one of them out of covariates. If they are high "
+            "powers of a large number, such as a year, use poly() or center()."
         )
 
 

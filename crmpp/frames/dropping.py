@@ -72,7 +72,10 @@ def _losses(rows: Host, known: Outcomes) -> Iterator[_Loss]:
 
 
 def _objection(problems: list[Problem], known: Outcomes, tolerated: float) -> str | None:
-    """Why dropping these rows would bias the fit, if the data show that it would."""
+    """Why dropping these rows would bias the fit, if the data show that it would.
+
+    `tolerated` is the largest gap between the shares lost that missing covariates may cause.
+    """
     time, event, weights = known
 
     def rows_of(*kinds: str) -> Host:
@@ -93,7 +96,8 @@ def _objection(problems: list[Problem], known: Outcomes, tolerated: float) -> st
     for rows, is_covariate in suspects:
         for loss in _losses(rows, known):
             is_lopsided = loss.names[1] == "events" and loss.gap > _LOPSIDED and not is_covariate
-            if is_lopsided or (loss.is_systematic and loss.gap > tolerated * is_covariate):
+            is_tolerated = is_covariate and loss.gap <= tolerated
+            if is_lopsided or (loss.is_systematic and not is_tolerated):
                 return str(loss)
     return None
 
