@@ -1,6 +1,6 @@
 """`fit_intensity`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +9,8 @@ import numpy as np
 from crmpp.fit import lattice as lattices
 from crmpp.fit.chosen import fit_chosen, sample_by
 from crmpp.fit.common import check_method, flat, labelled, read_settings
+from crmpp.fit.covariates import Covariates
 from crmpp.fit.priors import needs_kernel, read_kernel, read_prior
-from crmpp.frames.design import Design, check_identified
 from crmpp.frames.pattern import Pattern, read_pattern
 from crmpp.infer.chains import Hamiltonian, Run, Settings, run_chains
 from crmpp.infer.hamiltonian import Tuning
@@ -18,14 +18,14 @@ from crmpp.infer.workers import as_key, key_data
 from crmpp.kernels import Kernel
 from crmpp.likelihoods.poisson import pad_pattern
 from crmpp.measures.measure import Measure
-from crmpp.models.intensity import Effects, GriddedInputs, PatternInputs, gridded_model, pattern_model
+from crmpp.models.intensity import GriddedInputs, PatternInputs, gridded_model, pattern_model
 from crmpp.models.mixture import Chosen, Smooth
 from crmpp.models.priors import MixturePrior
-from crmpp.models.regression import Regression
 from crmpp.models.scales import Scales
-from crmpp.numerics.arrays import Host, bucket, positive, replaced
+from crmpp.numerics.arrays import Host, bucket, padded, positive, replaced
 from crmpp.observations.checks import require_memory
-from crmpp.observations.window import Window, clipped_cells
+from crmpp.observations.window import Window, cell_edges, clipped_cells, even_edges
+from crmpp.quadrature.subdivision import MOST_ERROR
 from crmpp.results.intensity import IntensityFit, total_law
 from crmpp.results.mixtures import MixtureDraws, fixed_mixture
 
@@ -41,48 +41,63 @@ def _sample_totals(law: Any, key: Host, shape: tuple[int, int]) -> Any:
 
 
 class _Problem:
-    def __init__(self, pattern: Pattern, prior: Any, total_shape: float, settings: Settings) -> None:
-        self.pattern, self.prior, self.total_shape, self.settings = pattern, prior, total_shape, settings
+    def __init__(self, pattern: Pattern, prior: Any, total_shape: float, method: str, settings: Settings) -> None:
+        self.pattern, self.prior, self.total_shape = pattern, prior, total_shape
+        self.method, self.settings = method, settings
         self.groups = (len(pattern.counts),) if len(pattern.counts) > 1 else ()
-        self.stretch, self.centre, self.spread = float(np.sqrt(1 + pattern.counts.mean())), np.zeros(0), np.zeros(0)
+        self.covariates: Covariates | None = None
         key = key_data(settings.seed, _TOTAL_STREAM, 1)[0]
         self.totals = np.array(_sample_totals(total_law(pattern, total_shape), key, (settings.chains, settings.draws)))
 
-    def effects(self, nodes: Host, volumes: Host) -> Effects | None:
-        """Covariates are standardised over the window. Nodes outside it have no volume, and get none."""
-        pattern, inside = self.pattern, volumes > 0
-        if not pattern.covariates:
-            return None
-        terms, x = pattern.terms(nodes[inside]), np.zeros((len(nodes), len(pattern.covariates)))
-        self.centre = np.average(terms, 0, volumes[inside])
-        check_identified(
-            Design("", {}, list(pattern.covariates), self.centre, terms - self.centre), np.zeros(len(terms), int)
-        )
-        self.spread = np.sqrt(np.average((terms - self.centre) ** 2, 0, volumes[inside]))
-        x[inside] = (terms - self.centre) / self.spread
-        at_points = (pattern.terms(pattern.points) - self.centre) / self.spread
-        sums = np.array([at_points[pattern.type == code].sum(0) for code in range(len(pattern.counts))])
-        return Effects(Regression(x.T[None], None, self.stretch, len(sums), 0), sums)
+    def accurately(self, edges: list[Host], centres: Host, sample: Callable[[], IntensityFit]) -> IntensityFit:
+        """Sample with the covariates resolved on a grid, and once more if the posterior is not where that was aimed."""
+        if not self.pattern.covariates:
+            return sample()
+        covariates = self.covariates = Covariates(self.pattern, edges, centres, self.prior, self.method == "prior")
+        fit = sample()
+        if self.method == "prior":
+            return fit
+        if covariates.record_error(fit) > MOST_ERROR:
+            covariates.follow(fit)
+            covariates.record_error(again := sample())
+            fit = min(fit, again, key=lambda each: each.notes["integration_error"])
+        return fit
 
-    def pattern_inputs(self, mixture: Smooth[Scales] | Chosen, method: str, num_nodes: int) -> PatternInputs:
-        pattern, window = self.pattern, Window(self.pattern.region.shape, num_nodes)
+    def pattern_inputs(self, mixture: Smooth[Scales] | Chosen, window: Window) -> PatternInputs:
+        pattern, effects = self.pattern, None
         coordinates = pattern.points if window.dimension > 1 else pattern.points[:, 0]
         size = bucket(int(pattern.counts.max()))
-        padded = np.stack([pad_pattern(coordinates[pattern.type == code], size) for code in range(len(pattern.counts))])
-        points = padded if self.groups else padded[0]
-        return PatternInputs(
-            mixture, self.prior, points, window, self.effects(window.nodes, window.volumes), method == "gibbs"
-        )
+        points = np.stack([pad_pattern(coordinates[pattern.type == code], size) for code in range(len(pattern.counts))])
+        if self.covariates is not None:
+            nodes = np.flatnonzero(self.covariates.rule.volumes.any(0))
+            effects = self.covariates.effects(nodes)
+            window = replaced(window, nodes=self.covariates.rule.places[nodes], volumes=effects.volumes[0])
+        points = points if self.groups else points[0]
+        return PatternInputs(mixture, self.prior, points, window, effects, self.method == "gibbs")
+
+    def gridded_inputs(self, mixture: Smooth[Scales], lattice: lattices.Lattice, volumes: Host) -> GriddedInputs:
+        pattern, effects, stencil = self.pattern, None, None
+        design, unit = lattices.tabulate(lattice)
+        by_type = [pattern.points[pattern.type == code] for code in range(len(pattern.counts))]
+        counts = np.reshape([lattices.share_to_nodes(each, lattice.nodes) for each in by_type], (*self.groups, -1))
+        if self.covariates is not None:
+            places = self.covariates.rule.places
+            nodes, extra = np.arange(len(places)), len(places) - len(volumes)
+            if extra:
+                nodes = padded(nodes, len(volumes) + bucket(extra), -1)
+                stencil = lattices.stencil(places[nodes[len(volumes) :]], lattice.nodes)
+            effects = self.covariates.effects(nodes, unit)
+        return GriddedInputs(mixture, self.prior, design, counts, design.transposed(volumes / unit), effects, stencil)
 
     def result(
         self, run: Run, kernel: Kernel, measure: Measure, spacing: Host
     ) -> tuple[IntensityFit, list[MixtureDraws]]:
-        pattern, types = self.pattern, ["mark"] if self.pattern.types else []
+        pattern, types, centre = self.pattern, ["mark"] if self.pattern.types else [], np.zeros(0)
         own, coords = {"total": self.totals if types else self.totals[..., 0]}, {"mark": pattern.types} if types else {}
-        if pattern.covariates:
-            coefficients = np.moveaxis(run.sites["beta"] / (self.stretch * self.spread), 2, -1)
+        if self.covariates is not None:
+            coefficients = np.moveaxis(self.covariates.coefficients(run.sites["beta"]), 2, -1)
             own["coefficients"] = coefficients if types else coefficients[..., 0]
-            coords["term"] = list(pattern.covariates)
+            coords["term"], centre = pattern.term_names, self.covariates.centre
         rescale = np.log(flat(self.totals).reshape(-1, *self.groups) / flat(run.sites["_integral"]))
         mixtures = MixtureDraws.of_members(
             kernel, replaced(measure, log_weights=measure.log_weights + rescale[..., None])
@@ -90,80 +105,64 @@ class _Problem:
         posterior, stats, notes = labelled(
             run, self.settings, own, {"total": types, "coefficients": ["term", *types]}, coords
         )
-        return IntensityFit(
-            posterior, stats, notes | {"total_shape": self.total_shape}, pattern, mixtures, self.centre, spacing
-        ), mixtures
+        notes["total_shape"] = self.total_shape
+        return IntensityFit(posterior, stats, notes, pattern, mixtures, centre, spacing), mixtures
 
-    def fit_chosen(self, kernel: Any, method: str) -> IntensityFit:
-        bounds, volume = self.pattern.region.bounds, np.maximum(self.pattern.counts, 1.0).reshape(self.groups)
-        inputs = self.pattern_inputs(Chosen(kernel, bounds, volume, 8, self.groups), method, 512 * 2 ** len(bounds))
-        spacing = np.ptp(bounds, axis=1) / 8000 ** (1 / max(len(bounds), 1.3))
+    def fit_chosen(self, kernel: Any) -> IntensityFit:
+        region, volume = self.pattern.region, np.maximum(self.pattern.counts, 1.0).reshape(self.groups)
+        mixture, num_nodes = Chosen(kernel, region.bounds, volume, 8, self.groups), 512 * 2 ** len(region.bounds)
+        spacing = np.ptp(region.bounds, axis=1) / 8000 ** (1 / max(len(region.bounds), 1.3))
 
         def build(run: Run) -> tuple[IntensityFit, list[MixtureDraws]]:
             kernel, measure = flat(run.sites["_mixture"])
             return self.result(run, kernel, measure, spacing)
 
-        return fit_chosen(pattern_model, inputs, method, self.settings, max(1, len(self.pattern.points)), build)
+        def sample() -> IntensityFit:
+            inputs = self.pattern_inputs(mixture, Window(region.shape, num_nodes))
+            return fit_chosen(pattern_model, inputs, self.method, self.settings, self.events, build)
 
-    def fit_smooth(self, method: str) -> IntensityFit:
-        pattern, settings = self.pattern, self.settings
-        lattice = lattices.place_lattice(pattern.region.bounds, int(pattern.counts.max()))
+        edges = even_edges(region.bounds, num_nodes)
+        return self.accurately(edges, clipped_cells(edges, region.polygon)[0], sample)
+
+    @property
+    def events(self) -> int:
+        return max(1, len(self.pattern.points))
+
+    def fit_smooth(self, isotropic: bool | None) -> IntensityFit:
+        pattern, settings, method = self.pattern, self.settings, self.method
+        lattice = lattices.place_lattice(pattern.region.bounds, int(pattern.counts.max()), isotropic)
         require_memory(
             3 * len(pattern.counts) * sum(lattice.sizes) * settings.chains * settings.draws,
             "The draws",
-            "Ask for fewer, or merge types.",
+            "Ask for fewer, or fit the types one at a time.",
         )
-        edges = [np.concatenate([axis[:1], (axis[1:] + axis[:-1]) / 2, axis[-1:]]) for axis in lattice.nodes]
-        centroids, volumes = clipped_cells(edges, pattern.region.polygon)
-        mixture = Smooth(
-            lattices.prior_scales(lattice, volumes.sum(), pattern.counts.reshape(self.groups)), lattice.kernel
-        )
+        edges = [cell_edges(axis) for axis in lattice.nodes]
+        centres, volumes = clipped_cells(edges, pattern.region.polygon)
+        scales = lattices.prior_scales(lattice, volumes.sum(), pattern.counts.reshape(self.groups))
+        mixture = Smooth(scales, lattice.kernel)
 
         def build(run: Run) -> IntensityFit:
-            return self.result(
-                run, *fixed_mixture(lattice.kernel, lattice.locations, flat(run.sites["_mixture"])), lattice.widths[-1]
-            )[0]
+            kernel, measure = fixed_mixture(lattice.kernel, lattice.locations, flat(run.sites["_mixture"]))
+            return self.result(run, kernel, measure, lattice.widths[-1])[0]
 
         def watch(sites: dict[str, Host]) -> Host:
             return build(Run(sites, {}, {})).monitored()
 
-        if method == "gibbs":
-            return build(
-                sample_by(
-                    method,
-                    pattern_model,
-                    self.pattern_inputs(mixture, method, len(volumes)),
-                    settings,
-                    max(1, len(pattern.points)),
-                    watch,
-                )
-            )
-        design, unit = lattices.tabulate(lattice)
-        counts = np.array(
-            [
-                lattices.share_to_nodes(pattern.points[pattern.type == code], lattice.nodes)
-                for code in range(len(pattern.counts))
-            ]
-        )
-        inputs = GriddedInputs(
-            mixture,
-            self.prior,
-            design,
-            counts.reshape(*self.groups, -1),
-            design.transposed(volumes / unit),
-            volumes / unit,
-            self.effects(centroids, volumes),
-        )
-        if method == "auto":
-            tuning = TUNING if len(pattern.points) < _MANY_POINTS else _TUNING_FOR_MANY
-            run = run_chains(Hamiltonian(gridded_model, tuning, ("mu", "mu_base")), inputs, settings, watch)
-        else:
-            run = sample_by(method, gridded_model, inputs, settings, len(pattern.points), watch)
-        return build(
-            run._replace(
-                notes={"method": "hmc", "num_nodes": len(volumes), "num_cells": sum(lattice.sizes)} | run.notes
-            )
-        )
+        def sample() -> IntensityFit:
+            if method == "gibbs":
+                exact = self.pattern_inputs(mixture, Window(pattern.region.shape, len(volumes)))
+                return build(sample_by(method, pattern_model, exact, settings, self.events, watch))
+            inputs = self.gridded_inputs(mixture, lattice, volumes)
+            if method == "auto":
+                tuning = TUNING if len(pattern.points) < _MANY_POINTS else _TUNING_FOR_MANY
+                run = run_chains(Hamiltonian(gridded_model, tuning, ("mu", "mu_base")), inputs, settings, watch)
+            else:
+                run = sample_by(method, gridded_model, inputs, settings, len(pattern.points), watch)
+            num_nodes = len(volumes) if self.covariates is None else len(self.covariates.rule.places)
+            notes = {"method": "hmc", "num_nodes": num_nodes, "num_cells": sum(lattice.sizes)}
+            return build(run._replace(notes=notes | run.notes))
+
+        return self.accurately(edges, centres, sample)
 
 
 def fit_intensity(
@@ -174,6 +173,7 @@ def fit_intensity(
     covariates: Mapping[str, Any] | None = None,
     mark: Any = None,
     on_invalid: str = "raise",
+    isotropic: bool | None = None,
     kernel: Any = None,
     prior: Any = None,
     total_shape: float = 1.0,
@@ -191,26 +191,40 @@ def fit_intensity(
 
     Args:
         points: Coordinates shaped (n,) or (n, d), a frame of them, or a list of such patterns that are replicates. In
-            one dimension they may be datetimes.
-        window: A (low, high) pair, a list of such pairs, or a shapely polygon.
+            one dimension they may be datetimes. If those have a time zone, plain dates anywhere else are read in it.
+        window: A (low, high) pair, a list of such pairs, or a shapely polygon, in the order of the points' columns.
         exposure: How long the pattern, or each replicate, was observed for.
-        covariates: For each name, a function of points or an `xarray.DataArray` on a grid. Effects are log-linear.
+        covariates: For each name, a function of points or an `xarray.DataArray` on a grid, whose dimensions are named
+            like the points' columns. A grid of text is a factor. Effects are log-linear.
+        isotropic: Whether distance means the same along every axis, so that the default prior's bumps are round. If
+            False, they have the window's proportions. By default they are round until one side of the window is ten
+            times another, and pass gradually to the window's proportions by a hundred times.
         mark: Each point's type, as an array or a column of `points`. Each type gets its own intensity.
         total_shape: Komaki's |α| - γ. The total is Gamma(N + total_shape, exposure), and values up to 1 are admissible.
         prior_only: Draw the intensity's shape from its prior. The total's prior is improper, so it keeps its posterior.
+
+    Returns:
+        Draws of the intensity, with its counts in any region, predictions and plots.
+
+    Example:
+        >>> import crmpp
+        >>> fit = crmpp.fit_intensity(crmpp.datasets.coal().date, (1851, 1963), progress=False)
+        >>> round(float(fit.expected_count().mean()), -1)
+        190.0
     """
     settings = read_settings(chains, draws, seed, progress, devices)
     check_method(method, ("auto", "nuts", "gibbs"))
     pattern = read_pattern(points, window, exposure, covariates, mark, on_invalid)
     with jax.enable_x64(True):
         prior, kernel = read_prior(prior, MixturePrior), read_kernel(kernel)
-        problem = _Problem(pattern, prior, positive("total_shape", total_shape), settings)
+        is_default = kernel is None and not needs_kernel(prior)
+        if isotropic not in ((None, True, False) if is_default else (None,)):
+            raise ValueError(
+                "isotropic is True or False, and goes with the default prior. A kernel has its own widths."
+            )
         method = "prior" if prior_only else method
-        fit = (
-            problem.fit_smooth(method)
-            if kernel is None and not needs_kernel(prior)
-            else problem.fit_chosen(kernel, method)
-        )
+        problem = _Problem(pattern, prior, positive("total_shape", total_shape), method, settings)
+        fit = problem.fit_smooth(isotropic) if is_default else problem.fit_chosen(kernel)
     if not prior_only:
         fit.warn_of_problems()
     return fit

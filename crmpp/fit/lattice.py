@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from crmpp.kernels import Gaussian, Kernel, Product
 from crmpp.kernels.tabulated import Separable
 from crmpp.models.scales import Scales, Trend
-from crmpp.numerics.arrays import Host, bucket
+from crmpp.numerics.arrays import Host
 
 # For each level: its bumps' width as a multiple of the narrowest, the gamma shape of a bump's weight, and that of the
 # level's share. The first level's weights hardly vary, so it follows the trend.
@@ -20,11 +21,11 @@ SPACING = 1.5  # between neighbouring bumps, in widths
 NODES_PER_WIDTH = 1.4
 TREND_SPREAD = 0.6
 TREND_DECAY = 1.0
-_CELLS_PER_POINT = (0.25, 10.0, 8.0)  # at the narrowest level, by dimension
+_CELLS_PER_POINT = (0.3, 12.0, 10.0)  # at the narrowest level, by dimension
 MOST_CELLS = (300, 8000, 4000)
 _FEWEST_CELLS = (30, 200, 300)
 _FEWEST_NODES = (200, 48, 12)  # along each axis
-_MOST_ASPECT = 10  # beyond it, the axes are taken to be in different units
+_ROUND_UP_TO = 10  # the ratio of the window's sides; from its square on, bumps have the window's own proportions
 
 
 class Lattice(NamedTuple):
@@ -49,15 +50,20 @@ class Lattice(NamedTuple):
         return Product(*axes) if len(axes) > 1 else axes[0]
 
 
-def place_lattice(bounds: Host, points: int) -> Lattice:
+def _proportions(extent: Host, isotropic: bool | None, cells: float) -> Host:
+    """The bumps' widths along each axis, up to a common factor. They are continuous in the window's sides."""
+    elongation = extent.max() / extent
+    if isotropic is None:
+        return extent * np.minimum(elongation, np.maximum(_ROUND_UP_TO**2 / elongation, 1))
+    # Round bumps stop growing across a strip that is already narrower than one of them.
+    return extent * np.minimum(elongation, cells if isotropic else 1)
+
+
+def place_lattice(bounds: Host, points: int, isotropic: bool | None = None) -> Lattice:
     """More points earn narrower bumps. Centres run one width past each edge, so the prior does not sag there."""
     extent, dimension = np.ptp(bounds, axis=1), len(bounds)
-    unit = np.full(dimension, extent.max()) if extent.max() <= _MOST_ASPECT * extent.min() else extent
-    cells = np.clip(
-        _CELLS_PER_POINT[dimension - 1] * bucket(points, steps=2),
-        _FEWEST_CELLS[dimension - 1],
-        MOST_CELLS[dimension - 1],
-    )
+    cells = np.clip(_CELLS_PER_POINT[dimension - 1] * points, _FEWEST_CELLS[dimension - 1], MOST_CELLS[dimension - 1])
+    unit = _proportions(extent, isotropic, cells)
     narrowest = (np.prod(extent / unit) / cells) ** (1 / dimension) / SPACING * unit
     widths = [multiple * narrowest for multiple, *_ in LEVELS]
 
@@ -128,8 +134,8 @@ def prior_scales(lattice: Lattice, volume: float, counts: Host) -> Scales:
     return Scales(lattice.locations, mean, _trend(lattice), shapes, level_shapes, lattice.sizes)
 
 
-def share_to_nodes(points: Host, nodes: list[Host]) -> Host:
-    """Counts by node, flattened, with each point shared among the three nearest nodes along each axis.
+def _parabolas(points: Host, nodes: list[Host]) -> Iterator[tuple[Host, Host]]:
+    """Each point's neighbours, three along each axis, one at a time: the flattened index and the share.
 
     The shares interpolate the log intensity by a parabola, which is exact under one bump, so some are negative. Linear
     shares would penalise narrow bumps at every point.
@@ -139,9 +145,20 @@ def share_to_nodes(points: Host, nodes: list[Host]) -> Host:
         [np.interp(column, axis, np.arange(len(axis))) for column, axis in zip(points.T, nodes, strict=True)]
     )
     middle = np.clip(np.rint(position).astype(int), 1, np.array(shape)[:, None] - 2)
-    past, counts = position - middle, np.zeros(math.prod(shape))
+    past = position - middle
     parabola = {-1: past * (past - 1) / 2, 0: 1 - past**2, 1: past * (past + 1) / 2}
     for steps in itertools.product(parabola, repeat=len(shape)):
         shares = reduce(np.multiply, (parabola[step][axis] for axis, step in enumerate(steps)))
-        counts += np.bincount(np.ravel_multi_index(middle + np.array(steps)[:, None], shape), shares, len(counts))
-    return counts
+        yield np.ravel_multi_index(middle + np.array(steps)[:, None], shape), shares
+
+
+def share_to_nodes(points: Host, nodes: list[Host]) -> Host:
+    """Counts by node, flattened, with each point shared among its neighbours."""
+    size = math.prod(map(len, nodes))
+    return sum(np.bincount(neighbours, shares, size) for neighbours, shares in _parabolas(points, nodes))
+
+
+def stencil(points: Host, nodes: list[Host]) -> tuple[Host, Host]:
+    """The points' neighbours and shares, each shaped (neighbour, point)."""
+    neighbours, shares = zip(*_parabolas(points, nodes), strict=True)
+    return np.array(neighbours, np.int32), np.array(shares)

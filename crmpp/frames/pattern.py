@@ -4,123 +4,96 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import shapely
 import xarray as xr
 
+from crmpp.frames import dates
+from crmpp.frames.rasters import Grid, read_raster
+from crmpp.frames.region import Region, as_region
 from crmpp.frames.subjects import usable_rows
 from crmpp.frames.table import Table
-from crmpp.frames.values import TimeKind, as_categories, as_times, from_days, read_query
+from crmpp.frames.values import TimeKind, as_categories, as_times
 from crmpp.numerics.arrays import Host, positive
 from crmpp.observations.checks import Problem, listing
-from crmpp.observations.window import read_region
 
 
-@dataclass
-class Region:
-    """A box, or a polygon (as well-known text) within it. Datetimes are held as days."""
-
-    bounds: Host
-    outline: str | None
-    kind: TimeKind
-
-    @property
-    def polygon(self) -> Any:
-        return None if self.outline is None else shapely.from_wkt(self.outline)
-
-    @property
-    def shape(self) -> Any:
-        """What `Window` takes."""
-        return self.bounds if self.outline is None else self.polygon
-
-    def contains(self, points: Host) -> Host:
-        slack = 1e-9 * np.ptp(self.bounds, axis=1)
-        inside = ((points >= self.bounds[:, 0] - slack) & (points <= self.bounds[:, 1] + slack)).all(1)
-        if self.outline is not None:
-            polygon = self.polygon.buffer(slack.max(), join_style="mitre")
-            shapely.prepare(polygon)
-            inside &= shapely.intersects_xy(polygon, *points.T)
-        return inside
-
-    def for_users(self, points: Host) -> Host:
-        """Points shaped and typed as users give them."""
-        return from_days(points[:, 0], self.kind) if len(self.bounds) == 1 else points
+def _is_frame(points: Any) -> bool:
+    return hasattr(points, "columns") or isinstance(points, Mapping)
 
 
-def as_region(window: Any, kind: TimeKind, argument: str = "window") -> Region:
-    if kind != "number":
-        window = read_query(window, kind, argument)
-    bounds, polygon = read_region(window)
-    return Region(bounds, None if polygon is None else shapely.to_wkt(polygon, rounding_precision=-1), kind)
+def _with_zones(given: Any) -> Any:
+    """Columns of polars or Arrow that have a time zone, as pandas's. Going through NumPy would lose the zone."""
+    if isinstance(given, Mapping):
+        return {name: _with_zones(column) for name, column in given.items()}
+    if isinstance(given, pd.DataFrame | pd.Series):
+        return given
+    native = nw.from_native(given, allow_series=True, eager_only=True, pass_through=True)
+    if isinstance(native, nw.DataFrame):
+        return _with_zones({column.name: column.to_native() for column in native.iter_columns()})
+    if isinstance(native, nw.Series) and (zone := getattr(native.dtype, "time_zone", None)):
+        return pd.Series(native.dt.convert_time_zone("UTC").to_numpy()).dt.tz_localize("UTC").dt.tz_convert(zone)
+    return given
 
 
-def _coordinates(points: Any) -> tuple[Table, list[Any]]:
-    if hasattr(points, "columns") or isinstance(points, Mapping):
+def _coordinates(points: Any, mark: Any = None) -> tuple[Table, list[pd.Series], list[str] | None]:
+    """The columns of coordinates, which are all but the one that `mark` names, and their names if they have any."""
+    points = _with_zones(points)
+    if _is_frame(points):
         table = Table(points, "points")
-        return table, [table.column(name, "points") for name in table.names]
+        names = [name for name in table.names if not (isinstance(mark, str) and name == mark.strip())]
+        are_numbered = all(name.isdecimal() for name in names)
+        return table, [table.column(name, "points") for name in names], None if are_numbered else names
     table = Table(points.to_frame() if isinstance(points, pd.Series) else None, "points")
-    columns = (
-        list(np.asarray(points).T)
-        if np.ndim(points) == 2
-        else [np.atleast_1d(points) if np.ndim(points) == 0 else points]
-    )
-    return table, [table.column(column, "points") for column in columns]
+    if np.ndim(points) == 2:
+        return table, [table.column(column, "points") for column in np.asarray(points).T], None
+    if isinstance(points, pd.Index) or np.ndim(points) == 0:
+        points = dates.as_series(points, "points")
+    return table, [table.column(points, "points")], None
 
 
-def read_points(points: Any) -> tuple[Host, TimeKind, Table]:
-    """Coordinates shaped (point, axis)."""
-    table, columns = _coordinates(points)
-    if not 1 <= len(columns) <= 3:
-        raise ValueError(f"points must have one to three columns of coordinates, but has {len(columns)}.")
-    values, kinds = zip(*(as_times(column, table.labels) for column in columns), strict=True)
-    if len(columns) > 1 and set(kinds) != {"number"}:
-        raise ValueError("Points in two or three dimensions must be numbers. Convert dates to days first.")
-    return np.column_stack(values), kinds[0], table
+def _in_order(columns: list[pd.Series], names: list[str] | None, wanted: list[str] | None) -> list[pd.Series]:
+    """The columns that are `wanted`, by name. Columns with other names, or none, stay in their order."""
+    if names is None or wanted is None:
+        return columns
+    if set(wanted) <= set(names):
+        return [columns[names.index(name)] for name in wanted]
+    if any(name in wanted and wanted.index(name) != place for place, name in enumerate(names)):
+        raise ValueError(f"These points have the columns {listing(names)}, where {listing(wanted)} are expected.")
+    return columns
 
 
-def points_in(points: Any, region: Region) -> tuple[Host, Table]:
-    """Points that must have the window's dimension and type."""
+def _kind(column: pd.Series, labels: Host) -> TimeKind:
+    is_date = column.dtype == object and pd.api.types.infer_dtype(column) in ("datetime", "date")
+    return "datetime" if is_date else as_times(column, labels)[1]
+
+
+def _values(columns: list[pd.Series], labels: Host, region: Region) -> Host:
+    dimension = len(region.bounds)
+    if len(columns) != dimension:
+        raise ValueError(
+            f"The window has {dimension} axes, but the points have {len(columns)} columns. "
+            "Pass the coordinates alone, with a row for each point."
+        )
+    if region.kind == "datetime":
+        return dates.readings(columns[0], region.zone)[0][:, None]
+    values, kinds = zip(*(as_times(column, labels) for column in columns), strict=True)
+    if len(values[0]) and set(kinds) != {region.kind}:
+        advice = "In two or three dimensions, convert dates to days first." if dimension > 1 else "Give them alike."
+        raise ValueError(f"The window is in {region.kind}s, but the points hold {max(kinds, key=len)}s. {advice}")
+    return np.column_stack(values)
+
+
+def points_in(points: Any, region: Region, mark: Any = None) -> tuple[Host, Table]:
+    """Points that must have the window's dimension and type, shaped (point, axis)."""
     dimension = len(region.bounds)
     if dimension > 1 and np.ndim(points) == 1 and len(points) in (0, dimension):
-        points = np.reshape(points, (-1, dimension))
-    if region.kind == "datetime" and isinstance(points, list | tuple | str):
-        points = from_days(read_query(points, "datetime", "points"), "datetime") if len(points) else points
-    values, kind, table = read_points(points)
-    if values.shape[1] != dimension or (len(values) and kind != region.kind):
-        raise ValueError(
-            f"The window has {dimension} axes of {region.kind}s, but the points have {values.shape[1]} "
-            f"columns of {kind}s. Pass the coordinates alone, with a row for each point."
-        )
-    return values, table
-
-
-@dataclass
-class Grid:
-    """A covariate at the nodes of a rectangular grid, interpolated linearly and held constant past its edges."""
-
-    axes: list[Host]
-    values: Host
-
-    def __call__(self, points: Host) -> Host:
-        from scipy.interpolate import RegularGridInterpolator  # it takes a third of a second to import
-
-        clipped = np.clip(points, [axis[0] for axis in self.axes], [axis[-1] for axis in self.axes])
-        return RegularGridInterpolator(self.axes, self.values)(clipped)
-
-
-def _as_grid(name: str, array: xr.DataArray, region: Region) -> Grid:
-    dims = sorted(map(str, array.dims)) if set(array.dims) <= {"x", "y", "z"} else list(map(str, array.dims))
-    if len(dims) != len(region.bounds) or not set(dims) <= set(array.coords):
-        raise ValueError(f"The grid of {name} needs a coordinate for each of the window's {len(region.bounds)} axes.")
-    array = array.sortby(dims).transpose(*dims)
-    axes = [read_query(array[dim].values, region.kind, f"The coordinate {dim} of {name}") for dim in dims]
-    for axis, (low, high) in zip(axes, region.bounds, strict=True):
-        if len(axis) < 2 or axis[0] - low > axis[1] - axis[0] or high - axis[-1] > axis[-1] - axis[-2]:
-            raise ValueError(
-                f"The grid of {name} does not cover the window. Check its units and the order of its axes."
-            )
-    return Grid(axes, array.values.astype(float))
+        is_row = isinstance(points, pd.Series) and len(points) and set(points.index) == set(region.names or ())
+        points = points.to_frame().T if is_row else np.reshape(np.asarray(points), (-1, dimension))
+    table, columns, names = _coordinates(points, mark)
+    return _values(_in_order(columns, names, region.names), table.labels, region), table
 
 
 @dataclass
@@ -135,31 +108,108 @@ class Pattern:
     region: Region
     exposure: float
     types: list[Any] | None
-    covariates: dict[str, Grid | Callable[[Host], Any]]
+    covariates: dict[str, Grid | Callable[[Any], Any]]
     dropped: int
 
     @property
     def counts(self) -> Host:
         return np.bincount(self.type, minlength=len(self.types or [0]))
 
+    @property
+    def term_names(self) -> list[str]:
+        pairs = self.covariates.items()
+        return [term for name, each in pairs for term in (each.terms(name) if isinstance(each, Grid) else [name])]
+
+    @property
+    def breaks(self) -> list[Host]:
+        """Along each axis, the places where a grid has a kink or a step."""
+        grids = [each for each in self.covariates.values() if isinstance(each, Grid)]
+        return [np.concatenate([ends, *(g.axes[axis] for g in grids)]) for axis, ends in enumerate(self.region.bounds)]
+
     def terms(self, points: Host) -> Host:
         """The covariates at `points`, shaped (point, term)."""
-        columns = np.empty((len(points), len(self.covariates)))
-        for column, (name, covariate) in zip(columns.T, self.covariates.items(), strict=True):
-            values = np.asarray(
-                covariate(points if isinstance(covariate, Grid) else self.region.for_users(points)), float
-            )
-            if values.shape != column.shape or not np.isfinite(values).all():
-                where = listing(points[~np.isfinite(values)].tolist()) if values.shape == column.shape else "each point"
-                raise ValueError(f"The covariate {name} must give one finite number at {where}.")
-            column[:] = values
-        return columns
+        if not len(points):
+            return np.zeros((0, len(self.term_names)))
+        pairs = self.covariates.items()
+        return np.column_stack([c(points) if isinstance(c, Grid) else self._call(name, c, points) for name, c in pairs])
+
+    def _call(self, name: str, function: Callable[[Any], Any], points: Host) -> Host:
+        given = self.region.for_users(points)
+        try:
+            values = np.ma.asarray(function(given))
+        except Exception as error:
+            zone = f" in {self.region.zone}" if isinstance(given, pd.Index) else ""
+            error.add_note(f"The covariate {name} was given a {type(given).__name__}{zone}, shaped {given.shape}.")
+            raise
+        try:
+            values = values.astype(float).filled(np.nan)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"The covariate {name} must give numbers. For categories, give a grid of text, "
+                "or a function for each level but one that says whether a point has that level."
+            ) from error
+        if values.shape != (len(points),):
+            raise ValueError(f"The covariate {name} must give a number for each point, but gave shape {values.shape}.")
+        if not np.isfinite(values).all():
+            place = self.region.describe(points[~np.isfinite(values)][0])
+            raise ValueError(f"The covariate {name} is missing or infinite at {place}. The whole window needs it.")
+        return values
 
 
 def _is_replicated(points: Any, window: Any) -> bool:
     """A list of patterns, rather than of points."""
+    if not isinstance(points, list | tuple) or not points:
+        return False
     rank = 1 if not isinstance(window, shapely.Geometry) and np.ndim(window) == 1 else 2
-    return isinstance(points, list | tuple) and len(points) > 0 and all(np.ndim(each) == rank for each in points)
+    return all(_is_frame(each) or np.ndim(each) == rank or np.shape(each) == (0,) for each in points)
+
+
+def _pooled(replicates: list[Any], mark: Any) -> tuple[pd.DataFrame, Any]:
+    """The replicates as one frame, with their columns matched by name, and their marks likewise."""
+    parts = [_coordinates(each, mark) for each in replicates]
+    if isinstance(mark, str):
+        mark = [table.column(mark, "mark") for table, _, _ in parts if table.rows]
+    elif isinstance(mark, list | tuple) and len(mark) == len(parts) and np.ndim(mark[0]):
+        mark = [table.column(each, "mark") for (table, _, _), each in zip(parts, mark, strict=True) if table.rows]
+    if isinstance(mark, list) and mark and isinstance(mark[0], pd.Series):
+        mark = pd.concat(mark, ignore_index=True)
+    parts = [part for part in parts if part[0].rows] or [max(parts, key=lambda part: len(part[1]))]
+    wanted = next((names for _, _, names in parts if names), None)
+    frames = [pd.concat(_in_order(columns, names, wanted), axis=1, ignore_index=True) for _, columns, names in parts]
+    if len({frame.shape[1] for frame in frames}) > 1:
+        raise ValueError("The replicates must all have the same columns of coordinates.")
+    pooled = pd.concat(frames, ignore_index=True)
+    return pooled if wanted is None else pooled.set_axis(wanted, axis=1), mark
+
+
+def _zone(points: pd.Series, window: Any) -> str | None:
+    """The points' time zone or, if they have none or several, the window's."""
+    own, windows = dates.zones_of(points), dates.zones_of(dates.as_series(window, "window"))
+    zones = own if len(own) == 1 else windows
+    if len(zones) > 1 or (own and not zones):
+        raise ValueError(
+            f"The dates are in several time zones or offsets ({listing(sorted(own | windows))}). Put the points in "
+            'one, as in pandas.to_datetime(points, utc=True).dt.tz_convert("Europe/Paris").'
+        )
+    return zones.pop() if zones else None
+
+
+def _window(window: Any, columns: list[pd.Series], names: list[str] | None, labels: Host) -> Region:
+    """The window, read in the terms of the points."""
+    if not 1 <= len(columns) <= 3:
+        raise ValueError(f"points must have one to three columns of coordinates, but has {len(columns)}.")
+    kind = _kind(columns[0], labels) if len(columns) == 1 else "number"
+    if not len(columns[0]) and not isinstance(window, shapely.Geometry) and np.ndim(window) == 1:
+        ends = dates.as_series(window, "window")
+        kind = "datetime" if isinstance(ends[0], str) else _kind(ends, np.arange(len(ends)))
+    return as_region(window, kind, _zone(columns[0], window) if kind == "datetime" else None, names)
+
+
+def _covariates(given: Any, region: Region) -> dict[str, Grid | Callable[[Any], Any]]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(callable(c) or isinstance(c, xr.DataArray) for c in given.values()):
+        raise TypeError("covariates must map each name to a function of points, or to an xarray.DataArray on a grid.")
+    return {str(name): read_raster(name, c, region) if isinstance(c, xr.DataArray) else c for name, c in given.items()}
 
 
 def read_pattern(points: Any, window: Any, exposure: Any, covariates: Any, mark: Any, on_invalid: str) -> Pattern:
@@ -168,43 +218,36 @@ def read_pattern(points: Any, window: Any, exposure: Any, covariates: Any, mark:
         if np.shape(exposure) not in ((), (len(points),)):
             raise ValueError(f"exposure must be one number, or one for each of the {len(points)} replicates.")
         exposure = np.broadcast_to(exposure, len(points)).sum()
-        points = np.concatenate([each for each in points if len(each)] or points)
-        mark = np.concatenate(mark) if isinstance(mark, list | tuple) and len(mark) and np.ndim(mark[0]) else mark
+        points, mark = _pooled(points, mark)
     if np.ndim(exposure):
-        raise ValueError("exposure must be one number. For one that varies with place, use its log as a covariate.")
-    if isinstance(mark, str):
-        table = Table(points, "points")
-        coordinates = {name: table.column(name, "points") for name in table.names if name != mark}
-        points, mark = pd.DataFrame(coordinates).set_axis(table.labels), table.column(mark, "mark").array
-    values, kind, _ = read_points(points)
-    if not len(values) and not isinstance(window, shapely.Geometry) and np.ndim(window) == 1:
-        kind = "datetime" if isinstance(window[0], str) else as_times(pd.Series(list(window)), np.arange(2))[1]
-    region = as_region(window, kind)
-    values, table = points_in(points, region)
+        raise ValueError(
+            "exposure must be one number. If it varies with place, its log can be a covariate, but its coefficient "
+            "is then estimated, and the intensity is that of recorded points."
+        )
+    table, columns, names = _coordinates(points, mark)
+    region = _window(window, columns, names, table.labels)
+    values, table = points_in(points, region, mark)
     missing = np.isnan(values).any(1)
     problems = [
-        Problem(missing, "A coordinate is missing", "Fill it in."),
+        Problem(
+            missing,
+            "A coordinate is missing",
+            "Recover it if you can: without such points, the intensity counts only those that were located.",
+        ),
         Problem(
             ~missing & ~region.contains(values),
             "A point is outside the window",
-            "Check the units, or widen the window.",
+            "Check the units and the order of the columns. The window must be exactly where points were looked for.",
         ),
     ]
     types = None if mark is None else as_categories(table.column(mark, "mark"))
     if types is not None:
-        problems.append(Problem(types.codes < 0, "mark is missing", "Fill it in."))
+        fix = 'Give such points a type of their own, such as "unknown", so that the total still counts them.'
+        problems.append(Problem(types.codes < 0, "mark is missing", fix))
     keep, dropped = usable_rows(table, problems, on_invalid)
     codes = np.zeros(len(values), int) if types is None else types.codes
     rows = np.flatnonzero(keep)[np.lexsort((*values[keep].T, codes[keep]))]
     types = types.take(rows) if types is not None and len(rows) else None
-    covariates = {} if covariates is None else covariates
-    if not isinstance(covariates, Mapping) or not all(
-        callable(c) or isinstance(c, xr.DataArray) for c in covariates.values()
-    ):
-        raise TypeError("covariates must map each name to a function of points, or to an xarray.DataArray on a grid.")
-    terms = {
-        str(name): _as_grid(name, c, region) if isinstance(c, xr.DataArray) else c for name, c in covariates.items()
-    }
     return Pattern(
         values[rows],
         codes[rows] if types is None else types.codes,
@@ -212,6 +255,6 @@ def read_pattern(points: Any, window: Any, exposure: Any, covariates: Any, mark:
         region,
         float(exposure),
         types and types.levels,
-        terms,
+        _covariates(covariates, region),
         dropped,
     )

@@ -20,45 +20,78 @@ from crmpp.models.mixture import Chosen, Smooth, record_mixture
 from crmpp.models.priors import MixturePrior, settle
 from crmpp.models.regression import Regression
 from crmpp.models.scales import Scales
-from crmpp.numerics.arrays import Host, pytree, replaced, static
+from crmpp.numerics.arrays import Host, pytree, replaced, static, tiny
 from crmpp.observations.window import Window
 
 
 class Effects(NamedTuple):
-    """The covariates at the nodes of the window's quadrature, and their sums over each type's points."""
+    """The white covariates at the nodes of the window's quadrature, and their sums over each type's points.
+
+    `volumes` and `variance` are those of `quadrature.merging.Rule`. The site `beta` is the coefficients less the first
+    of `frame`, over the second: chains then start near the posterior, clear of any outlying value's overflow.
+    """
 
     regression: Regression
     at_points: Host
+    volumes: Host
+    variance: Host
+    frame: tuple[Host, Host] | None
 
-    def sample_risk(self, prior: MixturePrior, groups: tuple[int, ...]) -> Array:
-        """The risk at each node. The points' own risks enter the density here."""
-        beta = numpyro.sample("beta", self.regression.coefficient_prior(prior.coefficient_scale))
-        numpyro.factor("risk_at_points", (beta * self.at_points).sum() / self.regression.stretch)
-        return jnp.exp(self.regression.linear_predictor(beta)).reshape(*groups, -1)
+    def sample_exposure(self, prior: MixturePrior, groups: tuple[int, ...]) -> Array:
+        """Each node's volume times its risk. The points' own risks enter the density here."""
+        law = self.regression.coefficient_prior(prior.coefficient_scale)
+        if self.frame is None:
+            beta = shift = numpyro.sample("beta", law)
+        else:
+            mean, deviation = self.frame
+            shift = deviation * numpyro.sample("beta", _flat(mean.shape))
+            beta = mean + shift
+            numpyro.factor("_beta_prior", law.log_prob(beta))
+        numpyro.factor("_risk_at_points", (beta * self.at_points).sum())
+        within_nodes = (shift[:, :, None] * self.variance * shift[:, None]).sum((1, 2)) / 2
+        risk = jnp.exp(self.regression.linear_predictor(beta) + within_nodes[:, None])
+        return (risk * self.volumes).reshape(*groups, -1)
+
+
+def _flat(shape: tuple[int, ...]) -> dist.Distribution:
+    """No density, but a law for samplers to start from."""
+    return dist.Normal().expand(shape).to_event(len(shape)).mask(False)
 
 
 class GriddedInputs(NamedTuple):
-    """`reach` is each cell's kernel integrated over the window, and `volumes` each node's share of the window."""
+    """`reach` is each cell's kernel integrated over the window.
+
+    The effects' nodes are the grid's, and then any others. The log mixture at those is interpolated as at the points:
+    `stencil` has their neighbours on the grid and the share of each.
+    """
 
     mixture: Smooth[Scales]
     prior: Any
     design: Separable
     counts: Host
     reach: Host
-    volumes: Host
     effects: Effects | None
+    stencil: tuple[Host, Host] | None
+
+
+def _at_nodes(inputs: GriddedInputs, weights: Array) -> Array:
+    on_grid = inputs.design.mix(weights)
+    if inputs.stencil is None:
+        return on_grid
+    neighbours, shares = inputs.stencil
+    between = jnp.exp((jnp.log(on_grid + tiny())[..., neighbours] * shares).sum(-2))
+    return jnp.concatenate([on_grid, between], -1)
 
 
 def gridded_model(inputs: GriddedInputs) -> None:
+    prior = settle(inputs.prior, MixturePrior)
     measure, events = inputs.mixture.prior.sample(), inputs.counts.sum(-1)
     record_mixture(inputs.mixture, inputs.mixture.kernel, measure)
     if inputs.effects is None:
         integral = matmul(measure.weights, inputs.reach)
     else:
-        integral = matmul(
-            inputs.design.mix(measure.weights) * inputs.effects.sample_risk(inputs.prior, measure.batch_shape),
-            inputs.volumes,
-        )
+        exposure = inputs.effects.sample_exposure(prior, measure.batch_shape)
+        integral = (_at_nodes(inputs, measure.weights) * exposure).sum(-1)
     numpyro.deterministic("_integral", integral)
     law = BinnedEvents(inputs.design, measure, 0.0, inputs.counts.shape[-1], offset=(events / integral)[..., None])
     numpyro.sample("y", law, obs=inputs.counts)
@@ -89,7 +122,7 @@ def pattern_model(inputs: PatternInputs) -> None:
     kernel, measure = inputs.mixture.sample(prior)
     record_mixture(inputs.mixture, kernel, measure)
     if inputs.effects is not None:
-        window = replaced(window, volumes=window.volumes * inputs.effects.sample_risk(prior, measure.batch_shape))
+        window = replaced(window, volumes=inputs.effects.sample_exposure(prior, measure.batch_shape))
         log_risk = Partial(_no_risk)
     law = PoissonProcess(kernel, measure, window, inputs.points.shape[len(measure.batch_shape)], log_risk=log_risk)
     integral = numpyro.deterministic("_integral", law.exposures(inputs.points, law.pieces))
@@ -98,7 +131,6 @@ def pattern_model(inputs: PatternInputs) -> None:
         exposure = jnp.maximum(events, 1) / integral
     else:
         # Integrating the likelihood over a flat log exposure gives the same shape's likelihood.
-        flat = dist.Normal().expand(measure.batch_shape).to_event(len(measure.batch_shape)).mask(False)
-        exposure = jnp.exp(numpyro.sample("_log_exposure", flat))
+        exposure = jnp.exp(numpyro.sample("_log_exposure", _flat(measure.batch_shape)))
         numpyro.factor("_no_points", jnp.where(events > 0, 0.0, -(jnp.log(exposure) ** 2)).sum())
     numpyro.sample("y", replaced(law, exposure=exposure * (events > 0) + 1e-100), obs=inputs.points)

@@ -1,26 +1,23 @@
 """The result of `fit_intensity`."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-import shapely
 import xarray as xr
 from scipy.special import gammaln, logsumexp
 
-from crmpp.frames.pattern import Pattern, Region, as_region, points_in
+from crmpp.frames.pattern import Pattern, points_in
 from crmpp.frames.values import match_levels
-from crmpp.numerics.arrays import Host, positive
+from crmpp.numerics.arrays import Host, counted, positive
 from crmpp.observations.checks import Problem, refuse, require_memory
 from crmpp.observations.window import clipped_cells
 from crmpp.results.fit import Fit, fingerprint
 from crmpp.results.loo import Loo, Scoring, leave_one_out
 from crmpp.results.mixtures import MixtureDraws
+from crmpp.results.regions import VALUES_AT_ONCE, grid_edges, integrate, scatter
 from crmpp.shrinkage import PoissonPredictive
-
-_VALUES_AT_ONCE = 2**22
 
 
 @dataclass(repr=False, eq=False)
@@ -41,109 +38,133 @@ class IntensityFit(Fit):
         types = self.pattern.types
         return self._draws(name, values if types else values[:, 0], ({"mark": types} if types else {}) | coords)
 
+    def _coefficient_draws(self) -> Host:
+        """Shaped (draw, type, term)."""
+        values = vars(self)["posterior"]["coefficients"].values  # read often, so not copied
+        return values.reshape(-1, len(self.term_centre), len(self.mixtures)).swapaxes(1, 2)
+
+    def _mixture_at(self, points: Host, code: int, draws: slice | Host = slice(None)) -> Host:
+        """One type's intensity where the covariates are at their centre, shaped (draw, point)."""
+        return self.mixtures[code].subset(draws).values(points if points.shape[1] > 1 else points[:, 0])
+
+    def _risk(self, terms: Host, code: int, draws: slice | Host = slice(None)) -> Host:
+        return np.exp(self._coefficient_draws()[draws, code] @ (terms - self.term_centre).T)
+
     def _at(self, points: Host, code: int, draws: slice | Host = slice(None)) -> Host:
         """One type's intensity, shaped (draw, point)."""
-        values = self.mixtures[code].subset(draws).values(points if points.shape[1] > 1 else points[:, 0])
+        values = self._mixture_at(points, code, draws)
         if self.pattern.covariates:
-            coefficients = self.posterior["coefficients"].values.reshape(-1, len(self.term_centre), len(self.mixtures))
-            values *= np.exp(coefficients[draws, :, code] @ (self.pattern.terms(points) - self.term_centre).T)
+            values *= self._risk(self.pattern.terms(points), code, draws)
         return values
 
-    def _all_types(self, points: Host, draws: slice | Host = slice(None)) -> Host:
-        return np.stack([self._at(points, code, draws) for code in range(len(self.mixtures))], 1)
-
-    def _read(self, points: Any) -> tuple[Host, Any]:
-        values, table = points_in(points, self.pattern.region)
-        outside = Problem(
-            ~self.pattern.region.contains(values), "A point is missing or outside the window", "Leave it out."
-        )
+    def _read(self, points: Any, mark: Any = None) -> tuple[Host, Any]:
+        values, table = points_in(points, self.pattern.region, mark)
+        fix = "The fit says nothing of other places. Check the units and the order of the columns."
+        outside = Problem(~self.pattern.region.contains(values), "A point is missing or outside the window", fix)
         refuse([outside], table.labels)
         return values, table
 
     def intensity(self, points: Any) -> xr.DataArray:
-        """The intensity at points in the window."""
-        values = self._read(points)[0]
+        """The intensity at points in the window.
+
+        Args:
+            points: Given like the fitted points. A frame's columns are matched by name.
+
+        Returns:
+            Draws along `point`. In one dimension its labels are the points, and dates are on the points' own clock.
+
+        Example:
+            `fit.intensity([1860, 1920]).mean(("chain", "draw"))`
+        """
+        return self._intensity(self._read(points)[0])
+
+    def _intensity(self, points: Host) -> xr.DataArray:
         require_memory(
-            2 * len(self.mixtures[0]) * len(self.mixtures) * len(values),
+            2 * len(self.mixtures[0]) * len(self.mixtures) * len(points),
             "The draws of the intensity",
             "Ask for fewer points.",
         )
-        labels = self.pattern.region.for_users(values) if values.shape[1] == 1 else np.arange(len(values))
-        return self._by_type("intensity", self._all_types(values), {"point": labels})
-
-    def _quadrature(self, region: Region, refinement: int = 1) -> tuple[Host, Host, Host]:
-        """Nodes and volumes for the part of `region` that lies in the window, and the size of their cells."""
-        window = self.pattern.region
-        if len(region.bounds) != len(window.bounds):
-            raise ValueError(f"region must have the window's {len(window.bounds)} axes.")
-        low = np.maximum(region.bounds[:, 0], window.bounds[:, 0])
-        high = np.minimum(region.bounds[:, 1], window.bounds[:, 1])
-        if (low >= high).any():
-            return np.zeros((0, len(low))), np.zeros(0), self.spacing
-        polygons = [each.polygon for each in (region, window) if each.outline is not None]
-        counts = (
-            np.maximum(np.ceil((high - low) / self.spacing), round(1500 ** (1 / len(low)))).astype(int) * refinement
-        )
-        edges = [np.linspace(*ends, count + 1) for *ends, count in zip(low, high, counts, strict=True)]
-        nodes, volumes = clipped_cells(edges, shapely.intersection_all(polygons) if polygons else None)
-        return nodes[volumes > 0], volumes[volumes > 0], (high - low) / counts
+        labels = self.pattern.region.labels(points) if points.shape[1] == 1 else np.arange(len(points))
+        values = np.stack([self._at(points, code) for code in range(len(self.mixtures))], 1)
+        return self._by_type("intensity", values, {"point": labels})
 
     def _expected(self, region: Any) -> Host:
         totals = self.posterior["total"].values.reshape(-1, len(self.mixtures))
         if region is None:
             return totals
-        nodes, volumes, _ = self._quadrature(as_region(region, self.pattern.region.kind, "region"))
-        step, found = max(1, _VALUES_AT_ONCE // len(totals)), np.zeros_like(totals)
-        for start in range(0, len(nodes), step):
-            found += self._all_types(nodes[start : start + step]) @ volumes[start : start + step]
-        return np.minimum(found, totals)
+        part = self.pattern.region.part(region)
+        return np.zeros_like(totals) if part is None else np.minimum(integrate(self, part), totals)
 
     def expected_count(self, region: Any = None) -> xr.DataArray:
-        """The intensity's integral over the window, or over its part in `region`, which is given like a window."""
+        """The intensity's integral: the expected number of points in one unit of exposure.
+
+        Args:
+            region: Given like a window. Only its part in the window counts. By default, the whole window.
+
+        Returns:
+            One value for each draw.
+
+        Example:
+            `fit.expected_count((1851, 1890))`
+        """
         return self._by_type("expected_count", self._expected(region), {})
 
     def predictive_counts(self, exposure: float = 1.0, region: Any = None, *, seed: int = 0) -> xr.DataArray:
-        """Draws of the number of points in a further `exposure`."""
+        """The number of points in a further period of observation.
+
+        Args:
+            exposure: That period's length, in the unit of the fit's `exposure`.
+            region: As for `expected_count`.
+            seed: For the Poisson draws.
+
+        Returns:
+            One count for each draw.
+
+        Example:
+            `fit.predictive_counts(0.5).quantile([0.025, 0.975])`
+        """
         counts = np.random.default_rng(seed).poisson(positive("exposure", exposure) * self._expected(region))
         return self._by_type("count", counts, {})
 
     def simulate(self, exposure: float = 1.0, size: int = 1, *, seed: int = 0) -> list[Any]:
-        """Future patterns, each from a different draw: arrays of points, or pairs of those and their types."""
-        rng = np.random.default_rng(seed)
-        region = self.pattern.region
-        totals = self._expected(None) * positive("exposure", exposure)
+        """Future patterns, each from a different draw.
+
+        Args:
+            exposure: How long each is observed for.
+            size: How many patterns.
+            seed: For the choice of draws, and the points.
+
+        Returns:
+            Arrays of points or, with types, pairs of those and their types. Dates keep the points' time zone.
+
+        Example:
+            `[len(pattern) for pattern in fit.simulate(size=10)]`
+        """
+        rng, region, types = np.random.default_rng(seed), self.pattern.region, self.pattern.types
+        size, totals = counted("size", size), self._expected(None) * positive("exposure", exposure)
         require_memory(8 * size * totals.sum(1).mean(), f"{size} patterns", "Ask for fewer, or for less exposure.")
-        nodes, volumes, width = self._quadrature(region, refinement=3 if len(region.bounds) < 3 else 1)
-        corners, patterns = region.bounds[:, 0] + np.floor((nodes - region.bounds[:, 0]) / width) * width, []
         draws = rng.choice(len(totals), size, replace=size > len(totals))
-        batches = (self._all_types(nodes, draws[start : start + 64]) * volumes for start in range(0, size, 64))
-        for draw, shares in zip(draws, itertools.chain.from_iterable(batches), strict=True):
-            codes = np.arange(len(shares)).repeat(counts := rng.poisson(totals[draw]))
-            cells = np.concatenate(
-                [rng.choice(len(nodes), n, p=p / p.sum()) for n, p in zip(counts, shares, strict=True)]
-            )
-            points, waiting = nodes[cells], np.arange(len(cells))
-            # A point that never lands in its cell's part of the polygon stays at that part's centroid.
-            for _ in range(200):
-                tries = corners[cells[waiting]] + width * rng.random((len(waiting), len(width)))
-                inside = region.contains(tries)
-                points[waiting[inside]], waiting = tries[inside], waiting[~inside]
-                if not len(waiting):
-                    break
-            types = self.pattern.types
-            patterns.append(
-                region.for_users(points)
-                if types is None
-                else (region.for_users(points), np.array(types, object)[codes])
-            )
-        return patterns
+        counts = rng.poisson(totals[draws])
+        patterns = [region.for_users(points) for points in scatter(self, draws, counts, rng)]
+        if types is None:
+            return patterns
+        return [(points, np.array(types, object).repeat(each)) for points, each in zip(patterns, counts, strict=True)]
 
     def log_predictive(self, points: Any, exposure: float = 1.0, mark: Any = None) -> float:
         """The log density of a new pattern, E exp(Σ log (exposure · λ(x)) - exposure · ∫ λ), over the posterior.
 
         The counts are integrated exactly. The places are averaged over the draws, which errs low for a large pattern.
+
+        Args:
+            points: The whole of a new pattern in the window, given like the fitted points.
+            exposure: How long it was observed for.
+            mark: Each point's type, as an array or a column of `points`, if the fit has types.
+
+        Example:
+            `fit.log_predictive([1860.5, 1890.2], exposure=0.01)`
         """
-        (values, table), exposure, types = self._read(points), positive("exposure", exposure), self.pattern.types
+        values, table = self._read(points, mark)
+        exposure, types = positive("exposure", exposure), self.pattern.types
         if (mark is None) != (types is None):
             raise ValueError("Give mark= if and only if the fit has types.")
         codes = (
@@ -152,7 +173,7 @@ class IntensityFit(Fit):
             else match_levels(table.column(mark, "mark"), types, table.labels)
         )
         totals, counts = self._expected(None), np.bincount(codes, minlength=len(self.mixtures))
-        places, step = -np.log(totals) @ counts, max(1, _VALUES_AT_ONCE // len(totals))
+        places, step = -np.log(totals) @ counts, max(1, VALUES_AT_ONCE // len(totals))
         for code in range(len(counts)):
             own = values[codes == code]
             places += sum(
@@ -164,7 +185,7 @@ class IntensityFit(Fit):
 
     def _scoring(self) -> Scoring:
         pattern, totals = self.pattern, self._expected(None)
-        size = max(1, _VALUES_AT_ONCE // 4 // len(totals))
+        size = max(1, VALUES_AT_ONCE // 4 // len(totals))
         groups = np.split(np.arange(len(pattern.row)), pattern.counts.cumsum()[:-1])
 
         def score(rows: Host) -> Host:
@@ -189,9 +210,12 @@ class IntensityFit(Fit):
         return self._to_arviz(self._scoring() if log_likelihood else None)
 
     def quantities(self) -> xr.Dataset:
-        points = self.pattern.points if len(self.pattern.points) else self._quadrature(self.pattern.region)[0]
+        points = self.pattern.points
+        if not len(points):
+            centres, volumes = clipped_cells(grid_edges(self, self.pattern.region), self.pattern.region.polygon)
+            points = centres[volumes > 0]
         distinct = np.unique(points[np.linspace(0, len(points) - 1, 12).astype(int)[1:-1]], axis=0)
-        return self.posterior.assign(intensity=self.intensity(self.pattern.region.for_users(distinct)))
+        return self.posterior.assign(intensity=self._intensity(distinct))
 
     def _describe_data(self) -> str:
         dropped = f"; {self.pattern.dropped} invalid points dropped" if self.pattern.dropped else ""

@@ -4,7 +4,9 @@ import os
 
 from crmpp import kernels
 from crmpp.frames.design import Design
-from crmpp.frames.pattern import Grid, Pattern, Region
+from crmpp.frames.pattern import Pattern
+from crmpp.frames.rasters import Grid
+from crmpp.frames.region import Region
 from crmpp.frames.subjects import Subjects
 from crmpp.frames.values import Categories
 from crmpp.results import storage

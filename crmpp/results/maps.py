@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import shapely
 import xarray as xr
 
+from crmpp.frames.values import from_days
 from crmpp.numerics.arrays import Host
 from crmpp.observations.checks import listing
 from crmpp.observations.window import clipped_cells
@@ -17,16 +19,25 @@ if TYPE_CHECKING:
 _MAP_DRAWS = 400
 _PIXELS = 12_000
 _MOST_DOTS = 5000
+_STEPS = 300
+_STEPS_WITH_COVARIATES = 3000  # enough for a daily cycle over a year
+
+
+def _label_in_zone(ax: Any, zone: Any) -> None:
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+    ax.xaxis.set_major_locator(locator := AutoDateLocator(zone))
+    ax.xaxis.set_major_formatter(ConciseDateFormatter(locator, zone))
 
 
 def _plot_line(fit: "IntensityFit", ax: Any, codes: list[int], points: Host, **options: Any) -> Any:
     region = fit.pattern.region
-    grid = np.linspace(*region.bounds[0], 300)[:, None]
+    grid = np.linspace(*region.bounds[0], _STEPS_WITH_COVARIATES if fit.pattern.covariates else _STEPS)[:, None]
     values = sum(fit._at(grid, code) for code in codes)
     ax = plot_bands(
         xr.DataArray(
             np.reshape(values, (*fit.shape, -1)),
-            {"time": region.for_users(grid)},
+            {"time": from_days(grid[:, 0], region.kind)},
             ("chain", "draw", "time"),
             "intensity",
         ),
@@ -34,7 +45,7 @@ def _plot_line(fit: "IntensityFit", ax: Any, codes: list[int], points: Host, **o
         **options,
     )
     ax.plot(
-        positions(region.for_users(points)),
+        positions(from_days(points[:, 0], region.kind)),
         np.zeros(len(points)),
         "|",
         color="black",
@@ -43,6 +54,10 @@ def _plot_line(fit: "IntensityFit", ax: Any, codes: list[int], points: Host, **o
         clip_on=False,
     )
     ax.set_ylim(0)
+    if region.names:
+        ax.set_xlabel(literal(region.names[0]) + " (days)" * (region.kind == "timedelta"))
+    if region.kind == "datetime" and region.zone is not None:
+        _label_in_zone(ax, pd.Timestamp(0, tz=region.zone).tz)
     return ax
 
 
@@ -76,7 +91,8 @@ def _plot_map(fit: "IntensityFit", kind: str, ax: Any, codes: list[int], points:
         image.set_clip_path(ax.add_patch(PathPatch(outline, fill=False, linewidth=0.8)))
     if kind == "mean":
         ax.plot(*points.T[:2], ".", color="white", markersize=1.5, alpha=0.6, markeredgewidth=0)
-    ax.set(xlabel="x", ylabel="y", aspect="equal" if is_map else "auto")
+    names = region.names or ["x", "y"]
+    ax.set(xlabel=literal(names[0]), ylabel=literal(names[1]), aspect="equal" if is_map else "auto")
     return ax
 
 

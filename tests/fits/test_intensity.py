@@ -1,11 +1,15 @@
+import io
 from itertools import pairwise
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import shapely
 import xarray as xr
+from matplotlib.figure import Figure
 from scipy import stats
 
 import crmpp
@@ -57,7 +61,7 @@ def test_default_agrees_with_gibbs_on_exact_places(coal):
 
 def test_datetimes_and_replicates(coal):
     days = np.datetime64("2000-01-01") + ((COAL.values - 1851) * 86_400e6).astype("timedelta64[us]")
-    fit = crmpp.fit_intensity([days[::2], days[1::2]], ("2000-01-01", "2000-04-22"), progress=False)
+    fit = crmpp.fit_intensity([days[::2], days[1::2]], ("2000-01-01", "2000-04-22"), **QUICK)
     assert_total(fit, 191, exposure=2)
     intensity = fit.intensity(["2000-01-21"])
     assert intensity.point.values[0] == np.datetime64("2000-01-21")
@@ -74,20 +78,29 @@ def test_flat_intensity_does_not_sag_at_the_edges():
     )
 
 
-def test_polygon_with_a_hole_and_types():
+def test_polygon_with_a_hole_types_and_a_factor(tmp_path):
     window = shapely.Point(0, 0).buffer(1).difference(shapely.box(-0.3, -0.3, 0.3, 0.3))
-    frame = pd.DataFrame(np.random.default_rng(0).uniform(-1, 1, (150, 2)), columns=["x", "y"])
-    frame = frame[shapely.contains_xy(window, frame.x, frame.y)].assign(
-        side=lambda f: np.where(f.x > 0, "east", "west")
-    )
-    fit = crmpp.fit_intensity(frame, window, mark="side", **QUICK)
+    rng, axis = np.random.default_rng(0), np.arange(-0.95, 1, 0.1)
+    frame = pd.DataFrame(rng.uniform(-1, 1, (200, 2)), columns=["east", "north"])
+    frame = frame[shapely.contains_xy(window, frame.east, frame.north)]
+    frame = frame[(frame.north % 0.2 < 0.1) | (rng.random(len(frame)) < 0.3)]
+    frame = frame.assign(side=np.where(frame.east > 0, "east", "west"))
+    stripes = np.where(axis % 0.2 < 0.1, "sand", "clay")[:, None].repeat(len(axis), 1)
+    soil = xr.DataArray(stripes, {"north": axis, "east": axis})
+    crmpp.fit_intensity(frame, window, mark="side", covariates={"soil": soil}, **QUICK).save(tmp_path / "fit.nc")
+    fit = crmpp.load(tmp_path / "fit.nc")
     assert_total(fit, len(frame))
+    on_sand = (frame.north % 0.2 < 0.1).groupby(frame.side).mean()
+    effect = fit.coefficients.sel(term="soil[T.sand]").mean(("chain", "draw"))
+    np.testing.assert_allclose(effect, np.log(on_sand / (1 - on_sand)), atol=0.2)
     east = fit.expected_count([(0, 1), (-1, 1)])
-    np.testing.assert_allclose(east + fit.expected_count(shapely.box(-2, -2, 0, 2)), fit.expected_count(), rtol=0.01)
+    np.testing.assert_allclose(east + fit.expected_count(shapely.box(-2, -2, 0, 2)), fit.expected_count(), rtol=0.015)
     assert (east / fit.expected_count()).mean(("chain", "draw")).values == pytest.approx([1, 0], abs=0.2)
+    assert not fit.expected_count([(-0.2, 0.2)] * 2).any()
     points, types = fit.simulate(exposure=10)[0]
     assert shapely.intersects_xy(window, *points.T).all()
     assert ((points[:, 0] > 0) == (types == "east")).mean() > 0.75
+    xr.testing.assert_equal(fit.intensity(frame[["north", "side", "east"]][:3]), fit.intensity(frame.values[:3, :2]))
     with pytest.raises(ValueError, match="outside the window"):
         fit.intensity([0.0, 0.0])
 
@@ -137,8 +150,64 @@ def test_shares_keep_the_log_of_a_bump():
     assert lattice.share_to_nodes(points, nodes) @ log_bump(grid) == pytest.approx(log_bump(points).sum())
 
 
-def test_no_points():
+def test_no_points(coal, monkeypatch):
+    monkeypatch.setattr(lattice, "_FEWEST_CELLS", (lattice._CELLS_PER_POINT[0] * len(COAL),))  # shares coal's code
     assert_total(crmpp.fit_intensity([], (0, 1), exposure=3.0, **QUICK), 0, exposure=3)
+
+
+def test_a_prior_function_that_sets_nothing_is_the_default(coal):
+    fit = crmpp.fit_intensity(COAL, (1851, 1963), prior=lambda: crmpp.MixturePrior(), **QUICK)
+    np.testing.assert_array_equal(fit.mixtures[0].locations, coal.mixtures[0].locations)
+    assert_agree(fit.intensity([1860, 1920]), coal.intensity([1860, 1920]))
+
+
+def test_changing_a_result_leaves_the_fit_alone(coal):
+    for result in coal.expected_count, lambda: coal.intensity([1900.0]):
+        before = result().values.copy()
+        result().values[:] = 0
+        np.testing.assert_array_equal(result(), before)
+
+
+def test_bumps_change_continuously_with_the_window_and_the_count():
+    def widths(side, points, isotropic=None):
+        return lattice.place_lattice(np.array([(0, side), (0, 1.0)]), points, isotropic).widths[-1]
+
+    for sweep in [widths(side, 100) for side in np.geomspace(1, 300, 200)], [widths(2, n) for n in range(50, 300, 2)]:
+        assert np.abs(np.diff(np.log(sweep), axis=0)).max() < 0.05
+    for side, isotropic, ratio in (3, None, 1), (500, None, 500), (500, True, 1), (3, False, 3):
+        assert np.divide(*widths(side, 100, isotropic)) == pytest.approx(ratio)
+
+
+def is_open(when):
+    return (when.day_of_week < 5) & (when.hour >= 9) & (when.hour < 17)
+
+
+def test_office_hours_over_a_year_in_a_time_zone():
+    rng, zone = np.random.default_rng(0), "America/New_York"
+    hours = pd.date_range("2023-01-01", "2024-01-01", freq="h", tz=zone, inclusive="left")
+    counts = rng.poisson(np.where(is_open(hours), 0.3, 0.05))
+    points = pd.Series(hours.repeat(counts) + pd.to_timedelta(rng.random(counts.sum()), unit="h"), name="US$ 1 or $_")
+
+    def prior():
+        return crmpp.MixturePrior(coefficient_scale=numpyro.sample("beta", dist.LogNormal(2.0, 0.1)))
+
+    fit = crmpp.fit_intensity(
+        points.to_frame(), ("2023-01-01", "2024-01-01"), covariates={"open": is_open}, prior=prior, **QUICK
+    )
+    during, outside = counts[is_open(hours)], counts[~is_open(hours)]
+    error = np.sqrt(1 / during.sum() + 1 / outside.sum())
+    assert_mean(fit.coefficients, np.log(during.mean() / outside.mean()), chains=True)
+    assert fit.coefficients.std() == pytest.approx(error, rel=0.15)
+    assert fit.notes["integration_error"] < 0.05
+    assert_mean(np.log(fit.posterior["beta"]), 2.0, chains=True, expected_error=0.01)
+    # A Friday and the Saturday and Sunday on which the clocks go forward, against the midpoint rule on its hours.
+    halves = pd.date_range("2023-03-10 00:30", "2023-03-13", freq="h", tz=zone)
+    intensity = fit.intensity(halves.tz_localize(None))
+    np.testing.assert_array_equal(intensity.point, halves.tz_localize(None))
+    np.testing.assert_allclose(fit.expected_count(("2023-03-10", "2023-03-13")), intensity.sum("point") / 24, rtol=1e-3)
+    assert_mean([is_open(each).sum() for each in fit.simulate(size=30)], during.sum())
+    ax = fit.plot(ax=Figure().subplots())
+    ax.figure.savefig(io.BytesIO())
 
 
 def test_bad_input_is_explained():
@@ -149,6 +218,9 @@ def test_bad_input_is_explained():
         (np.array([[0.5, 0.5]]), (0, 1), {}, "window has 1 axes"),
         ([[0.5, 0.5]], shapely.Polygon([(0, 0), (1, 1), (1, 0), (0, 1)]), {}, "Self-intersection"),
         (["0,5"], (0, 1), {}, "not a plain number"),
+        ([0.5], (0, 1), {"kernel": kernels.Gaussian(1.0), "isotropic": True}, "default prior"),
+        ([0.5], (0, 1), {"covariates": {"z": lambda t: np.where(t < 0.9, t, np.nan)}}, "infinite at 0.9"),
+        ([0.5], (0, 1), {"covariates": {"z": lambda t: np.where(t < 0.9, "a", "b")}}, "grid of text"),
         ([0.5], (0, 1), {"exposure": 0}, "exposure must be"),
         ([0.5], (0, 1), {"covariates": {"flat": np.ones_like}}, "constant"),
         ([0.5], (0, 1), {"covariates": {"z": xr.DataArray([1.0, 2.0], {"x": [5.0, 6.0]})}}, "does not cover"),
