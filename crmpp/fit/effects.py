@@ -10,7 +10,7 @@ from crmpp.infer.chains import Hamiltonian, NoUTurn, Run, Settings, run_chains
 from crmpp.infer.hamiltonian import Tuning
 from crmpp.infer.independent import BatchedMetropolis
 from crmpp.infer.laplace import MOST_DIMENSIONS, Laplace
-from crmpp.infer.target import Model, Target
+from crmpp.infer.target import Target
 from crmpp.infer.workers import as_key, key_data
 from crmpp.models.neutral import NeutralInputs, neutral_model
 from crmpp.models.priors import is_program
@@ -24,15 +24,6 @@ _TUNING = Tuning(num_warmup=250, path_length=3.5, max_steps=128, target_accept_p
 def work_per_draw(inputs: NeutralInputs) -> int:
     by_quadrature = is_program(inputs.prior) or getattr(inputs.prior.levy, "near_gamma", 0) is None
     return len(inputs.data) * (_QUADRATURE_COST if by_quadrature else 1)
-
-
-def has_small_strata(inputs: NeutralInputs) -> bool:
-    """Whether the default prior would bias the effects: each stratum adds about the same pull, whatever its size."""
-    if is_program(inputs.prior) or inputs.prior.levy is not None or inputs.prior.base is not None:
-        return False
-    causes = inputs.regression.causes
-    strata, events = inputs.data.num_strata / causes, inputs.data.deaths.times.count.sum() / causes
-    return bool(strata >= 5 and strata > 0.25 * np.sqrt(events))
 
 
 def _median_start(inputs: NeutralInputs, key: Array) -> Array:
@@ -69,7 +60,6 @@ def _series_only(inputs: NeutralInputs) -> NeutralInputs | None:
 
 
 def sample_effects(
-    model: Model,
     inputs: NeutralInputs,
     start: Host,
     method: str,
@@ -84,22 +74,22 @@ def sample_effects(
 
     def by_metropolis(inputs: NeutralInputs, strict: bool) -> tuple[Laplace, Run | None]:
         offer(shared := settings.workers.share(inputs))
-        metropolis = BatchedMetropolis(model, shared, settings, work)
+        metropolis = BatchedMetropolis(neutral_model, shared, settings, work)
         frame = metropolis.approximate(start)
         return frame, metropolis.run(frame, strict) if method == "auto" else None
 
     if len(start) <= MOST_DIMENSIONS and not has_frailty:
         work, run = work_per_draw(inputs), None
-        if method == "auto" and model is neutral_model and (quick := _series_only(inputs)):
-            with suppress(FloatingPointError):
+        if method == "auto" and (quick := _series_only(inputs)):
+            with suppress(FloatingPointError, ValueError):  # the series gave out, perhaps on the way to the mode
                 run = by_metropolis(quick, strict=True)[1]
         if run is None:
             frame, run = by_metropolis(inputs, strict=False)
         if run is not None:
             return run
     if method == "auto" and frame is None and not is_program(inputs.prior):
-        run = run_chains(Hamiltonian(model, _TUNING), inputs, settings, parameters)
+        run = run_chains(Hamiltonian(neutral_model, _TUNING), inputs, settings, parameters)
         return run._replace(notes=run.notes | {"method": "hmc"})
-    sampler = NoUTurn(model, 400 if frame is None else 200, 0.8, is_program(inputs.prior) and not has_frailty)
+    sampler = NoUTurn(neutral_model, 400 if frame is None else 200, 0.8, is_program(inputs.prior) and not has_frailty)
     run = run_chains(sampler, (inputs, frame), settings, parameters)
     return run._replace(notes=run.notes | {"method": "nuts"})

@@ -10,30 +10,27 @@ import numpy as np
 from jax import Array
 from numpyro import handlers
 
-from crmpp.fit.centring import fit_weibull
 from crmpp.fit.common import Layout, check_method, flat, read_settings
 from crmpp.fit.effects import (
-    has_small_strata,
     sample_effects,
     starting_point,
     work_per_draw,
 )
+from crmpp.fit.neutral_inputs import neutral_inputs, num_measures
 from crmpp.fit.priors import read_prior
-from crmpp.frames.subjects import Subjects, is_interval, read_subjects
+from crmpp.frames.subjects import is_interval, read_subjects
 from crmpp.infer.chains import Run, Settings
 from crmpp.infer.independent import sample_prior
 from crmpp.infer.workers import as_key, key_data
-from crmpp.levy import BetaProcess, BetaStacyProcess
+from crmpp.levy import BetaProcess
 from crmpp.levy.beta import BetaFamily
 from crmpp.levy.gamma import GammaFamily
 from crmpp.likelihoods.neutral.continuous import HORIZON
 from crmpp.likelihoods.neutral.law import HazardPath
-from crmpp.models.neutral import NeutralInputs, neutral_model, partial_model
+from crmpp.models.neutral import NeutralInputs, neutral_model
 from crmpp.models.priors import SurvivalPrior, is_program
-from crmpp.numerics.arrays import Host, replaced
+from crmpp.numerics.arrays import Host
 from crmpp.observations.checks import require_memory
-from crmpp.observations.deaths import MOST_EXACT_TIMES
-from crmpp.observations.survival import SurvivalData
 from crmpp.results.survival.fit import SurvivalFit
 from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.steps import StepBaseline, step_measures
@@ -71,29 +68,8 @@ def _choose_path(inputs: NeutralInputs, prior_only: bool) -> _DrawPath:
 
 class _Problem:
     def __init__(self, layout: Layout, prior: Any, settings: Settings, prior_only: bool) -> None:
-        subjects, self.layout, self.settings = layout.subjects, layout, settings
-        marks = subjects.mark if subjects.causes is None or layout.causes > 1 else subjects.cause
-        marks = marks[:, 0] if marks is not None and marks.shape[1:] == (1,) else marks
-        data = SurvivalData(
-            layout.column(subjects.time, subjects.time.max()),
-            layout.by_cause(subjects.event),
-            entry=None if subjects.entry is None else layout.column(subjects.entry),
-            mark=None if marks is None else layout.column(marks),
-            strata=layout.group,
-            weights=layout.column(subjects.weights),
-            origin=subjects.origin or None if subjects.entry is None else subjects.origin,
-        )
-        if (
-            data.atoms is not None
-            and not is_program(prior)
-            and isinstance(prior.levy, BetaProcess | BetaStacyProcess | None)
-        ):
-            # Their order drops out, and its tables would only make every data set compile anew.
-            data.atoms = replaced(data.atoms, orders=None, too_tangled=False)
-        events = layout.by_cause(subjects.num_events).reshape(layout.causes, -1)[:, : len(subjects)]
-        weibull = fit_weibull(subjects.time, subjects.entry, events, subjects.weights, subjects.stratum)
-        weibull = tuple(part[0] for part in weibull) if layout.num_groups == 1 else weibull
-        self.inputs = NeutralInputs(data, layout.regression(), prior, weibull)
+        self.layout, self.settings, self.inputs = layout, settings, neutral_inputs(layout, prior)
+        data = self.inputs.data
         self.draw_path = _choose_path(self.inputs, prior_only)
         self.keys = key_data(settings.seed, _BASELINE_STREAM, settings.chains * settings.draws)
         fixed = len(data.deaths.blocks if data.atoms is None else data.atoms.count)
@@ -129,10 +105,7 @@ class _Problem:
             return Run({}, {}, {"method": "exact"})
         if self.draw_path.prior_only:
             return sample_prior(neutral_model, self.inputs, self.settings)
-        if not has_small_strata(self.inputs):
-            return sample_effects(neutral_model, self.inputs, start, method, self.settings, self._offer)
-        run = sample_effects(partial_model, self.inputs, start, method, self.settings, self._offer)
-        return run._replace(notes=run.notes | {"effects_from": "partial likelihood"})
+        return sample_effects(self.inputs, start, method, self.settings, self._offer)
 
     def baseline(self, sites: dict[str, Host]) -> StepBaseline:
         data, prior, strata = self.inputs.data, self.inputs.prior, self.layout.subjects.num_strata
@@ -145,17 +118,6 @@ class _Problem:
             paths = workers.map(self.draw_path, workers.share(self.inputs), draws, self.path_batch)
         measures = step_measures(data, paths, is_program(prior) or prior.marks is not None)
         return StepBaseline([measures[stratum::strata] for stratum in range(strata)])
-
-
-def _separate_causes(subjects: Subjects, has_effects: bool) -> int:
-    """How many measures the causes get: one between them, unless effects differ by cause or times must be pooled."""
-    if subjects.causes is None:
-        return 1
-    return (
-        len(subjects.causes)
-        if has_effects or len(np.unique(subjects.time[subjects.event])) > 2 * MOST_EXACT_TIMES
-        else 1
-    )
 
 
 def fit_survival(
@@ -209,9 +171,10 @@ def fit_survival(
     if is_interval(time):
         raise ValueError("fit_survival needs exact or right-censored times. For time=(lower, upper), use fit_hazard.")
     subjects, design = read_subjects(data, arguments)
-    layout = Layout(subjects, design, _separate_causes(subjects, design is not None or frailty is not None))
     with jax.enable_x64(True):
-        problem = _Problem(layout, read_prior(prior, SurvivalPrior), settings, prior_only)
+        prior = read_prior(prior, SurvivalPrior)
+        layout = Layout(subjects, design, num_measures(subjects, design, prior))
+        problem = _Problem(layout, prior, settings, prior_only)
         try:
             run = problem.sample(method)
         finally:

@@ -1,7 +1,7 @@
 """Lévy intensities. Jumps v are held on the real line: x = log v on (0, ∞), and x = logit v on (0, 1)."""
 
 from crmpp.levy.base import Levy
-from crmpp.levy.beta import BetaProcess, StableBetaProcess
+from crmpp.levy.beta import BetaProcess, RelativeBetaProcess, StableBetaProcess
 from crmpp.levy.custom import CustomProcess
 from crmpp.levy.gamma import GammaProcess, GeneralizedGammaProcess, InverseGaussianProcess, StableProcess
 from crmpp.levy.local import BetaStacyProcess, DirichletProcess
@@ -16,6 +16,7 @@ __all__ = [
     "GeneralizedGammaProcess",
     "InverseGaussianProcess",
     "Levy",
+    "RelativeBetaProcess",
     "StableBetaProcess",
     "StableProcess",
     "choose_num_jumps",

@@ -201,6 +201,19 @@ class BetaProcess(BetaFamily):
 
 
 @pytree
+class RelativeBetaProcess(BetaProcess):
+    """`BetaProcess(1, 1)` as a survival prior that is worth one subject like those in the data, whatever their risk.
+
+    At an event time that subject has the risk of one of the dead or, with probability 1/3, their mean risk. At other
+    times it has the mean risk of those at risk. So the prior does not pull on the coefficients, whose likelihood is
+    Cox's, and under ties that of grouped times. Its base describes the whole sample, not a subject whose log risk is 0.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(1.0, 1.0)
+
+
+@pytree
 class StableBetaProcess(BetaFamily):
     """mass · Γ(1+c) / [Γ(1-σ) Γ(c+σ)] · v^(-1-σ) (1-v)^(c+σ-1), with discount σ in [0, 1) and concentration c > 0."""
 

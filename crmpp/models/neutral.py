@@ -1,13 +1,12 @@
-"""The programs of `fit_survival`."""
+"""The program of `fit_survival`."""
 
 from typing import Any, NamedTuple
 
 import numpyro
 import numpyro.distributions as dist
 
-from crmpp.levy import BetaProcess
+from crmpp.levy import RelativeBetaProcess
 from crmpp.likelihoods.neutral.law import NeutralToTheRight
-from crmpp.likelihoods.neutral.partial import log_partial_likelihood
 from crmpp.models.priors import SurvivalPrior, settle
 from crmpp.models.regression import Regression
 from crmpp.numerics.arrays import Host
@@ -27,7 +26,7 @@ def neutral_model(inputs: NeutralInputs) -> NeutralToTheRight:
     prior, data = settle(inputs.prior, SurvivalPrior), inputs.data
     log_risk = inputs.regression.sample_log_risk(prior)
     law = NeutralToTheRight(
-        BetaProcess(1.0, 1.0) if prior.levy is None else prior.levy,
+        RelativeBetaProcess() if prior.levy is None else prior.levy,
         dist.Weibull(*inputs.weibull) if prior.base is None else prior.base,
         data,
         log_risk,
@@ -35,7 +34,3 @@ def neutral_model(inputs: NeutralInputs) -> NeutralToTheRight:
     )
     numpyro.sample("y", law, obs=data.values)
     return law
-
-
-def partial_model(inputs: NeutralInputs) -> None:
-    numpyro.factor("y", log_partial_likelihood(inputs.data, inputs.regression.sample_log_risk(inputs.prior)))

@@ -18,7 +18,7 @@ class SurvivalPrior:
     """The prior of `fit_survival`.
 
     Args:
-        levy: The intensity, as `NeutralToTheRight` takes it. By default `BetaProcess(1, 1)`.
+        levy: The intensity, as `NeutralToTheRight` takes it. By default `RelativeBetaProcess()`.
         base: The distribution on which it is centred. By default a Weibull fitted to the data.
         marks: The law of marks, with causes numbered from 0 in sorted order. By default uniform on those seen.
         coefficient_scale: The s.d. of an independent Normal prior on each coefficient, per s.d. of its term. The

@@ -12,6 +12,7 @@ from crmpp.numerics.arrays import Host, Numeric, pytree, real, static
 
 # Log hazard ratios of 3 for each s.d. of five terms, with 20 events a term, are then shrunk by 0.2 s.e.
 WHITE_SCALE = 5.0
+LARGEST_LOG_RISK = 300.0  # a wild value of a term means certain death or none, and must not overflow
 _FEW_TERMS = 6
 
 
@@ -56,7 +57,7 @@ class Regression:
             log_risk += self.linear_predictor(numpyro.sample("beta", self.coefficient_prior(prior.coefficient_scale)))
         if self.cluster is not None:
             log_risk += sample_log_frailty(self.clusters, prior.frailty_scale)[self.cluster]
-        return log_risk.ravel()
+        return jnp.clip(log_risk.ravel(), -LARGEST_LOG_RISK, LARGEST_LOG_RISK)
 
 
 def sample_log_frailty(clusters: int, scale: Numeric) -> Array:

@@ -1,11 +1,12 @@
 """Event times, laid out for the likelihood and for posterior draws. Padding has count 0."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from crmpp.numerics.arrays import Host, bucket, padded, pytree, static
-from crmpp.observations.risk_sets import SMALL_DATA, DeadRows, starts_of_runs
+from crmpp.observations.risk_sets import SMALL_DATA, DeadRows, Rivals, starts_of_runs
 
 MOST_EXACT_TIMES = 2048
 _BLOCKS_PER_E_FOLD = 30
@@ -20,10 +21,11 @@ class EventTimes(NamedTuple):
     count: Host
     survivors: Host
     block: Host
+    rivals: Rivals | None
 
     def take(self, index: Host, size: int) -> "EventTimes":
-        fills = (1.0, 0, 0, 0.0, 1.0, 0)
-        return EventTimes(*(padded(field[index], size, fill) for field, fill in zip(self, fills, strict=True)))
+        fills: tuple[Any, ...] = (1.0, 0, 0, 0.0, 1.0, 0, self.rivals and Rivals(0, 0.0))
+        return jax.tree.map(lambda field, fill: padded(field[index], size, fill), self, EventTimes(*fills))
 
 
 class LoneDeaths(NamedTuple):
@@ -94,7 +96,7 @@ def _chunk_ties(dead: DeadRows, times: EventTimes, tied: Host, least_chunks: int
     weight = np.zeros((chunks, width))
     slots = np.zeros((chunks, width), np.int32)
     row[place], weight[place], slots[place] = dead.row[members], dead.weight[members], slot[owner]
-    return TiedDeaths(EventTimes(*(field[index] for field in times.take(tied, len(tied) + 1))), row, weight, slots)
+    return TiedDeaths(jax.tree.map(lambda field: field[index], times.take(tied, len(tied) + 1)), row, weight, slots)
 
 
 def index_deaths(dead: DeadRows, rows: int, pool: bool) -> Deaths:
@@ -102,7 +104,7 @@ def index_deaths(dead: DeadRows, rows: int, pool: bool) -> Deaths:
     pooling = pool and len(count) > MOST_EXACT_TIMES
     block = (_assign_blocks(dead, count) if pooling else np.arange(len(count))).astype(np.int32)
     shared = np.bincount(block)[block] > 1
-    times = EventTimes(dead.time, dead.stratum, dead.position, count, dead.survivors, block)
+    times = EventTimes(dead.time, dead.stratum, dead.position, count, dead.survivors, block, dead.rivals)
     rows_of_lone = dead.row[np.searchsorted(dead.event, np.arange(len(count)))]
 
     def select(mask: Host) -> EventTimes:

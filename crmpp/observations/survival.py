@@ -38,12 +38,15 @@ class SurvivalData:
         strata: Each row's baseline, numbered from 0.
         weights: How many subjects each row stands for.
         origin: Condition on survival to this time. By default it is each stratum's earliest entry.
+        competing: Whether a row without an event ends in one of another cause. Unlike a censored row, it does not
+            outlast the events tied with it, and counts as at risk for part of that time. `for_cause` sets this.
     """
 
     values: Host
     entry: Host
     strata: Host
     weights: Host
+    competing: Host
     risk_sets: RiskSets
     deaths: Deaths
     atoms: MarkedAtoms | None
@@ -60,10 +63,17 @@ class SurvivalData:
         strata: Any = None,
         weights: Any = None,
         origin: float | None = None,
+        competing: Any = None,
     ) -> None:
         time = _column("time", time)
         rows = len(time)
-        given = {"event": (event, 1), "entry": (entry, 0), "strata": (strata, 0), "weights": (weights, 1)}
+        given = {
+            "event": (event, 1),
+            "entry": (entry, 0),
+            "strata": (strata, 0),
+            "weights": (weights, 1),
+            "competing": (competing, 0),
+        }
         columns = {
             k: np.full(rows, float(fill)) if v is None else _column(k, v, rows) for k, (v, fill) in given.items()
         }
@@ -93,6 +103,7 @@ class SurvivalData:
         self.has_entry = entry is not None or bool(origin)
         self.entry = np.maximum(start, origin or 0.0)
         self.strata, self.weights = columns["strata"].astype(np.int32), columns["weights"]
+        self.competing = (columns["competing"] != 0) & ~died
         self.values = np.column_stack([time, died, np.where(died[:, None], flat_marks, 0.0)])
         self.mark_shape = None if marks is None else marks.shape[1:]
         used = (self.weights > 0) & ((self.entry < time) | (not self.has_entry))
@@ -100,7 +111,7 @@ class SurvivalData:
             raise ValueError("No row is ever at risk: each has weight 0, or enters as it ends.")
         entries = self.entry if self.has_entry else None
         self.risk_sets, dead = index_risk_sets(
-            time, died, entries, self.strata, np.where(used, self.weights, 0), origin
+            time, died, self.competing, entries, self.strata, np.where(used, self.weights, 0), origin
         )
         self.deaths = index_deaths(dead, rows, pool=marks is None)
         self.atoms = None if marks is None else index_marks(dead, flat_marks[dead.row], len(self.deaths.times.time))
@@ -125,42 +136,40 @@ class SurvivalData:
         return len(self.risk_sets.origin)
 
     def _rebuilt(
-        self, time: Host, event: Host, mark: Host | None, survivors: tuple[float, int, int] | None = None
+        self,
+        time: Host,
+        event: Host,
+        mark: Host | None,
+        competing: Host,
+        survivors: tuple[float, int, int] | None = None,
     ) -> "SurvivalData":
         origins, entry, strata, weights = (
             np.asarray(a) for a in (self.risk_sets.origin, self.entry, self.strata, self.weights)
         )
         if survivors is not None:
-            extra = survivors[0], False, origins[survivors[2]], survivors[2], survivors[1]
-            columns = zip((time, event, entry, strata, weights), extra, strict=True)
-            time, event, entry, strata, weights = (np.append(column, [value]) for column, value in columns)
+            extra = survivors[0], False, False, origins[survivors[2]], survivors[2], survivors[1]
+            columns = zip((time, event, competing, entry, strata, weights), extra, strict=True)
+            time, event, competing, entry, strata, weights = (np.append(column, [value]) for column, value in columns)
             mark = None if mark is None else np.concatenate([mark, mark[:1]])
+        shared: dict[str, Any] = {"mark": mark, "strata": strata, "weights": weights, "competing": competing}
         if not self.has_entry:
-            return SurvivalData(time, event, mark=mark, strata=strata, weights=weights)
+            return SurvivalData(time, event, **shared)
         origin = float(origins[0]) if (origins == origins[0]).all() else None
         # Rows that end before the origin are never at risk.
-        return SurvivalData(
-            time,
-            event & (entry < time),
-            entry=np.minimum(entry, time),
-            mark=mark,
-            strata=strata,
-            weights=weights,
-            origin=origin,
-        )
+        return SurvivalData(time, event & (entry < time), entry=np.minimum(entry, time), origin=origin, **shared)
 
     def with_survivors(self, time: float, count: int, stratum: int) -> "SurvivalData":
         """The data with one more row, for `count` subjects who are followed from the origin and censored at `time`."""
-        return self._rebuilt(self.time, self.event, self.mark, (time, count, stratum))
+        return self._rebuilt(self.time, self.event, self.mark, self.competing, (time, count, stratum))
 
     def with_values(self, values: Any) -> "SurvivalData":
         """The same subjects with other outcomes, laid out like `values`."""
         values = np.asarray(values, float)
         marks = None if self.mark_shape is None else values[:, 2:].reshape(len(self), *self.mark_shape)
-        return self._rebuilt(values[:, 0], values[:, 1] == 1, marks)
+        return self._rebuilt(values[:, 0], values[:, 1] == 1, marks, np.zeros(len(self), bool))
 
     def for_cause(self, cause: int) -> "SurvivalData":
-        """The data for one cause's own baseline, in which events of other causes count as censoring."""
+        """The data for one cause's own baseline, in which events of other causes end a row's time at risk."""
         if self.mark_shape != ():
             raise ValueError("for_cause needs data whose mark is a cause number.")
-        return self._rebuilt(self.time, self.event & (self.mark == cause), None)
+        return self._rebuilt(self.time, self.event & (self.mark == cause), None, self.event | self.competing)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from crmpp.likelihoods.neutral.prior import HazardPrior, risk_at
+from crmpp.likelihoods.neutral.prior import HazardPrior, RiskPath
 from crmpp.numerics.arrays import real
 from crmpp.numerics.gamma import log_gamma
 from crmpp.numerics.loops import open_uniform
@@ -34,17 +34,19 @@ class FreePart(NamedTuple):
 
 
 def _remainder(
-    key: Array, prior: HazardPrior, sets: RiskSets, at_risk: Array, levels: Array, log_xi: Array
+    key: Array, prior: HazardPrior, sets: RiskSets, risk: RiskPath, levels: Array, log_xi: Array
 ) -> FreePart:
     """The jumps beyond the arrival time e^log_xi, in the cells between `levels` of Λ₀."""
     stratum, (gamma_key, place_key) = jnp.arange(prior.num_strata)[:, None], jax.random.split(key)
     mass = jnp.diff(levels)
     middle = prior.time_at(levels[:, :-1] + mass / 2, stratum)
-    levy = prior.local(middle, stratum).tilt(risk_at(sets, at_risk, middle))
+    at_risk, unit = risk.at(sets, middle, stratum)
+    levy = prior.local(middle, stratum).tilt(at_risk)
     smallest = levy.from_log_increment(levy.propose_increment(jnp.broadcast_to(log_xi, mass.shape))[0])
     log_mean, log_variance = levy.log_moments_below(smallest, increments=True)
     shape = mass * jnp.exp(2 * log_mean - log_variance)
     total = jnp.where(log_variance > -1e29, jnp.exp(log_gamma(gamma_key, shape) + log_variance - log_mean), 0.0)
+    total /= unit
     atom = total / jnp.sqrt(1 + jnp.nan_to_num(shape))
     times = prior.time_at(levels[:, :-1] + mass * open_uniform(place_key, mass.shape), stratum)
     drift = jnp.cumsum(jnp.pad(total - atom, ((0, 0), (1, 0))), 1)
@@ -52,7 +54,7 @@ def _remainder(
 
 
 def sample_free_part(
-    key: Array, prior: HazardPrior, sets: RiskSets, at_risk: Array, num_jumps: int, remainder: bool
+    key: Array, prior: HazardPrior, sets: RiskSets, risk: RiskPath, num_jumps: int, remainder: bool
 ) -> FreePart:
     stratum, (series_key, remainder_key) = jnp.arange(prior.num_strata)[:, None], jax.random.split(key)
     followed = prior.cumulative(sets.grid, stratum)
@@ -61,15 +63,18 @@ def sample_free_part(
     gaps, place, thinning = open_uniform(series_key, (3, prior.num_strata, num_jumps))
     log_xi = jnp.log(prefix_sum(-jnp.log(gaps).T).T / span)
     times = prior.time_at(start + span * place, stratum)
-    log_z, log_keep = prior.local(times, stratum).tilt(risk_at(sets, at_risk, times)).propose_increment(log_xi)
-    increments = jnp.where(jnp.log(thinning) >= log_keep, 0.0, jnp.exp(log_z))
+    at_risk, unit = risk.at(sets, times, stratum)
+    log_z, log_keep = prior.local(times, stratum).tilt(at_risk).propose_increment(log_xi)
+    increments = jnp.where(jnp.log(thinning) >= log_keep, 0.0, jnp.exp(log_z) / unit)
 
     grid = prior.time_at(last + real(_PAST_HORIZON), stratum)
     rate = prior.local(grid[:, :-1], stratum).laplace_exponent(jnp.ones_like(grid[:, 1:]))
+    if risk.unit is not None:
+        rate /= risk.unit.at[sets.first_knot[:-1, None]].get(mode="clip")
     drift = jnp.cumsum(jnp.pad(rate * np.diff(_PAST_HORIZON), ((0, 0), (1, 0))), 1)
     if not remainder:
         return FreePart(times, increments, grid, drift)
     levels = jnp.concatenate([followed, last + real(_BEFORE_HORIZON)], 1)
-    rest = _remainder(remainder_key, prior, sets, at_risk, levels, log_xi[:, -1:])
+    rest = _remainder(remainder_key, prior, sets, risk, levels, log_xi[:, -1:])
     far = FreePart(times, increments, grid[:, 1:], drift[:, 1:] + rest.drift[:, -1:])
     return FreePart(*(jnp.concatenate(pair, 1) for pair in zip(rest, far, strict=True)))

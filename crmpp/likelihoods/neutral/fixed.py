@@ -10,6 +10,7 @@ from crmpp.likelihoods.neutral.prior import HazardPrior, survivors_risk
 from crmpp.likelihoods.neutral.ties import log_tied_integrals, sample_tied
 from crmpp.numerics.arrays import Numeric, real
 from crmpp.numerics.gamma import log_gamma
+from crmpp.numerics.loops import open_uniform
 from crmpp.observations.deaths import EventTimes
 from crmpp.observations.survival import SurvivalData
 
@@ -36,7 +37,11 @@ def log_fixed_integrals(prior: HazardPrior, data: SurvivalData, at_risk: Array, 
     total = real(0.0) if deaths.tied is None else log_tied_integrals(prior, deaths.tied, at_risk, log_risk)
     for lone in filter(None, (deaths.lone, deaths.pooled_lone)):
         risk = jnp.exp(log_risk)[lone.row]
-        total += _total(lone.times, jnp.log(_tilted(prior, lone.times, at_risk).laplace_exponent(risk)))
+        if prior.is_relative:  # ∫ (1 - e^(-wz)) e^(-Rz) w / (e^(wz) - 1) dz is Cox's w / (R + w)
+            integrals = risk / (survivors_risk(lone.times, at_risk) + risk)
+        else:
+            integrals = _tilted(prior, lone.times, at_risk).laplace_exponent(risk)
+        total += _total(lone.times, jnp.log(integrals))
     return total
 
 
@@ -51,7 +56,10 @@ def _sample_pooled(
     """Each block's total, as a gamma variable with its mean and variance. `dying` is the risk of each time's dead."""
     count, levy = jnp.maximum(times.count, 1), _tilted(prior, times, at_risk)
     form = levy.near_gamma
-    if form is None:
+    if prior.is_relative:  # exact for a lone death, and for tied ones of equal risk to second order
+        scale = 1 / (survivors_risk(times, at_risk) + dying * (count + 1) / (2 * count))
+        mean, variance = count * scale, count * scale**2
+    elif form is None:
         moments = [levy.log_moment(count + k) for k in range(3)]
         mean = jnp.exp(moments[1] - moments[0])
         relative_variance = jnp.expm1(moments[2] + moments[0] - 2 * moments[1])
@@ -80,7 +88,12 @@ def sample_fixed(key: Array, prior: HazardPrior, data: SurvivalData, at_risk: Ar
         return z + _sample_pooled(keys[1], prior, data, deaths.pooled, at_risk, deaths.pooled.count)
     log_risk = jnp.zeros(len(data)) if log_risk is None else log_risk
     risk, lone = jnp.exp(log_risk), deaths.lone
-    z = _by_block(data, lone.times, _tilted(prior, lone.times, at_risk).sample_fatal_increment(keys[0], risk[lone.row]))
+    if prior.is_relative:
+        whole = survivors_risk(lone.times, at_risk) + risk[lone.row]
+        z = -jnp.log(open_uniform(keys[0], whole.shape)) / whole
+    else:
+        z = _tilted(prior, lone.times, at_risk).sample_fatal_increment(keys[0], risk[lone.row])
+    z = _by_block(data, lone.times, z)
     if deaths.pooled_lone is not None:
         z += _sample_pooled(keys[1], prior, data, deaths.pooled_lone.times, at_risk, risk[deaths.pooled_lone.row])
     if deaths.tied is not None:

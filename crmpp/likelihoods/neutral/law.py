@@ -14,7 +14,7 @@ from crmpp.levy import BetaStacyProcess, Levy
 from crmpp.levy.local import LocalLevy, as_pytree
 from crmpp.likelihoods.neutral.continuous import FreePart, sample_free_part
 from crmpp.likelihoods.neutral.fixed import log_fixed_integrals, sample_fixed
-from crmpp.likelihoods.neutral.prior import HazardPrior, risk_sums
+from crmpp.likelihoods.neutral.prior import HazardPrior, RiskPath, risk_sums
 from crmpp.numerics.arrays import Numeric, Shape, counted, is_traced, real, replaced
 from crmpp.numerics.distribution import WholeSampleLaw
 from crmpp.observations.survival import SurvivalData
@@ -44,6 +44,8 @@ class NeutralToTheRight(WholeSampleLaw):
     Args:
         levy: An intensity (batched over strata, if you like), a function of time that returns one, or a
             `BetaStacyProcess`. One on (0, ∞) gives the jumps of Z, and one on (0, 1) those of the cumulative hazard.
+            With `log_risk`, prefer `RelativeBetaProcess()`: any other is worth some subjects of log risk 0, and so
+            pulls on the coefficients once those at risk are unlike them.
         base: The distribution of survival times on which the prior is centred, or a batch of them over strata.
         data: The sample.
         log_risk: One value for each row, from centred covariates.
@@ -108,11 +110,26 @@ class NeutralToTheRight(WholeSampleLaw):
             else jnp.append(jnp.zeros(len(self.data)) if self.log_risk is None else self.log_risk, log_risk)
         )
         law = replaced(self, log_risk=risks)
-        log_marginals = [
-            [_log_marginal(law, self.data.with_survivors(t, k, stratum)) for t in np.ravel(times)] for k in range(3)
-        ]
+        path = self._risks()[1] if self.prior.is_relative else None
+
+        def log_marginal(time: float, count: int) -> Array:
+            data = self.data.with_survivors(time, count, stratum)
+            if path is None or risks is None:
+                return _log_marginal(law, data)
+            # The new subjects must not change the prior's unit of risk.
+            sets = data.risk_sets
+            unit = path.at(self.data.risk_sets, real(sets.knot_time), sets.knot_stratum)[1]
+            return _log_marginal(law, data, risk_sums(sets, jnp.exp(risks))[sets.knot_position] / unit)
+
+        log_marginals = [[log_marginal(t, k) for t in np.ravel(times)] for k in range(3)]
         none, one, two = (jnp.stack(row).reshape(np.shape(times)) for row in log_marginals)
         return jnp.exp(one - none), jnp.exp(2 * (one - none)) * jnp.expm1(two + none - 2 * one)
+
+    def _risks(self) -> tuple[Array, RiskPath]:
+        """The prefix sums of the risks, and what they come to at each knot."""
+        sets = self.data.risk_sets
+        at_risk = risk_sums(sets, None if self.log_risk is None else jnp.exp(self.log_risk))
+        return at_risk, RiskPath.of(self.prior, sets, at_risk, self.log_risk is not None)
 
     def sample_marks(self, key: Array, shape: Shape) -> Array | None:
         if self.data.atoms is None:
@@ -124,16 +141,16 @@ class NeutralToTheRight(WholeSampleLaw):
     def sample_posterior(self, key: Array, num_jumps: int = 64, remainder: bool = True) -> HazardPath:
         """One draw of the measure given the data, by Proposition 1. `fit_from_mcmc` turns such draws into curves."""
         fixed_key, free_key, mark_key = jax.random.split(key, 3)
-        sets = self.data.risk_sets
-        at_risk = risk_sums(sets, None if self.log_risk is None else jnp.exp(self.log_risk))
-        free = sample_free_part(free_key, self.prior, sets, at_risk, counted("num_jumps", num_jumps), remainder)
+        sets, (at_risk, path) = self.data.risk_sets, self._risks()
+        free = sample_free_part(free_key, self.prior, sets, path, counted("num_jumps", num_jumps), remainder)
         fixed = sample_fixed(fixed_key, self.prior, self.data, at_risk, self.log_risk)
         return HazardPath(fixed, free, self.sample_marks(mark_key, free.times.shape))
 
     def sample_prior(self, key: Array, num_jumps: int = 64) -> HazardPath:
         """One draw of the measure from its prior, which has no jumps at the data's event times."""
         (free_key, mark_key), sets = jax.random.split(key), self.data.risk_sets
-        free = sample_free_part(free_key, self.prior, sets, jnp.zeros(len(sets.change)), num_jumps, True)
+        unobserved = self._risks()[1]._replace(total=jnp.zeros(len(sets.knot_time)))
+        free = sample_free_part(free_key, self.prior, sets, unobserved, num_jumps, True)
         fixed = jnp.zeros(len(self.data.deaths.blocks if self.data.atoms is None else self.data.atoms.count))
         return HazardPath(fixed, free, self.sample_marks(mark_key, free.times.shape))
 
@@ -142,17 +159,20 @@ class NeutralToTheRight(WholeSampleLaw):
 
 
 @jax.jit
-def _log_marginal(law: NeutralToTheRight, data: SurvivalData) -> Array:
+def _log_marginal(law: NeutralToTheRight, data: SurvivalData, knot_risk: Array | None = None) -> Array:
     prior, log_risk, times, atoms = law.prior, law.log_risk, data.deaths.times, data.atoms
+    if prior.is_relative and log_risk is not None:  # only ratios count, and uncentred risks would overflow float32
+        log_risk -= jax.lax.stop_gradient(jnp.where(data.event, log_risk, 0.0).sum() / jnp.maximum(data.event.sum(), 1))
     at_risk = risk_sums(data.risk_sets, None if log_risk is None else jnp.exp(log_risk))
     # An event at time 0 is an atom that the base did not have to place.
     placed = (times.count > 0) & (times.time > 0)
     log_rates = jnp.where(placed, prior.log_rate(jnp.where(placed, times.time, 1.0), times.stratum), 0.0)
     if atoms is not None and log_risk is None:
         log_rates = jnp.where(atoms.count > 0, log_rates[atoms.event], 0.0)
-    total = (
-        log_rates.sum() + log_fixed_integrals(prior, data, at_risk, log_risk) - prior.exposure(data.risk_sets, at_risk)
-    )
+    if knot_risk is None:
+        knot_risk = RiskPath.of(prior, data.risk_sets, at_risk, log_risk is not None).total
+    exposure = prior.exposure(data.risk_sets, knot_risk)
+    total = log_rates.sum() + log_fixed_integrals(prior, data, at_risk, log_risk) - exposure
     if atoms is None or law.marks is None:
         return total
     marks = jnp.where(atoms.count[:, None] > 0, atoms.mark, atoms.distinct[0]).reshape(-1, *law.marks.shape())

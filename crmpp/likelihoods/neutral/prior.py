@@ -1,12 +1,14 @@
 """The prior intensity ρ(dv | s) Λ₀(ds) of each stratum, and the risk that tilts it."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 
-from crmpp.levy import BetaStacyProcess, Levy
+from crmpp.levy import BetaStacyProcess, Levy, RelativeBetaProcess
 from crmpp.levy.local import LocalLevy, levy_at
 from crmpp.numerics import laws
 from crmpp.numerics.arrays import Numeric, leading, pytree, real, static
@@ -22,6 +24,10 @@ class HazardPrior:
     levy: LocalLevy | BetaStacyProcess
     base: dist.Distribution
     num_strata: int = static()
+
+    @property
+    def is_relative(self) -> bool:
+        return isinstance(self.levy, RelativeBetaProcess)
 
     def _base(self, stratum: Numeric) -> dist.Distribution:
         return laws.take_batch(self.base, jnp.asarray(stratum), (self.num_strata,))
@@ -43,9 +49,9 @@ class HazardPrior:
         size = (self.num_strata,)
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, size)[stratum] if jnp.ndim(leaf) else leaf, self.levy)
 
-    def exposure(self, sets: RiskSets, at_risk: Array) -> Array:
-        """∫ ψ(R(s)) Λ₀(ds), where `at_risk` holds the prefix sums that give R."""
-        time, stratum, risk = real(sets.knot_time), sets.knot_stratum, at_risk[sets.knot_position]
+    def exposure(self, sets: RiskSets, risk: Array) -> Array:
+        """∫ ψ(R(s)) Λ₀(ds), given R at each knot."""
+        time, stratum = real(sets.knot_time), sets.knot_stratum
         origin, cumulative = real(sets.origin), self.cumulative(time, stratum)
         at_origin = self.cumulative(origin, jnp.arange(self.num_strata))[stratum]
         mass = cumulative - jnp.where(sets.knot_is_lowest, at_origin, jnp.roll(cumulative, -1))
@@ -62,22 +68,41 @@ class HazardPrior:
 def risk_sums(sets: RiskSets, risk: Array | None) -> Array:
     """The total risk of the risk set after each change."""
     changes = real(sets.change) if risk is None else sets.change * risk[sets.row]
-    return jnp.maximum(signed_prefix_sum(changes), 0.0) if sets.cancels else prefix_sum(changes)
+    if sets.cancels:
+        return jnp.maximum(signed_prefix_sum(changes, sets.restarts), 0.0)
+    return prefix_sum(changes, sets.restarts)
 
 
 def survivors_risk(times: EventTimes, at_risk: Array) -> Array:
     """The total risk of those who survive each event time, and 1 for padding."""
-    return jnp.where(times.count > 0, at_risk[times.position], 1.0)
+    risk = at_risk[times.position]
+    if times.rivals is not None:
+        risk = times.rivals.share * risk + (1 - times.rivals.share) * at_risk[times.rivals.position]
+    return jnp.where(times.count > 0, risk, 1.0)
 
 
-def risk_at(sets: RiskSets, at_risk: Array, times: Array) -> Array:
-    """R(s) at `times`, whose first axis runs over the strata."""
-    first, end = (jnp.asarray(bound)[:, None] for bound in (sets.first_knot[:-1], sets.first_knot[1:]))
-    knot_time, steps = real(sets.knot_time), len(sets.knot_time).bit_length()
+class RiskPath(NamedTuple):
+    """At each knot, the total risk that tilts the prior, in a `unit` of risk if the prior is relative."""
 
-    def advance(step: Array, knot: Array) -> Array:
-        further = knot + (1 << (steps - 1 - step)).astype(knot.dtype)
-        return jnp.where((further < end) & (knot_time.at[further].get(mode="clip") >= times), further, knot)
+    total: Array
+    unit: Array | None
 
-    knot = lax.fori_loop(0, steps, advance, jnp.broadcast_to(first - 1, times.shape))
-    return jnp.where(knot >= first, at_risk[jnp.asarray(sets.knot_position)[knot]], 0.0)
+    @classmethod
+    def of(cls, prior: HazardPrior, sets: RiskSets, at_risk: Array, has_risks: bool) -> "RiskPath":
+        total = at_risk[sets.knot_position]
+        if not (prior.is_relative and has_risks):
+            return cls(total, None)
+        return cls(real(sets.knot_count), (total / jnp.maximum(sets.knot_count, 1))[sets.knot_recent])
+
+    def at(self, sets: RiskSets, times: Array, stratum: Numeric) -> tuple[Array, Numeric]:
+        """The total and the unit at any times. Past follow-up the total is 0, and the last unit holds."""
+        first, end = (jnp.asarray(bound)[stratum] for bound in (sets.first_knot[:-1], sets.first_knot[1:]))
+        knot_time, steps = real(sets.knot_time), len(sets.knot_time).bit_length()
+
+        def advance(step: Array, knot: Array) -> Array:
+            further = knot + (1 << (steps - 1 - step)).astype(knot.dtype)
+            return jnp.where((further < end) & (knot_time.at[further].get(mode="clip") >= times), further, knot)
+
+        knot = lax.fori_loop(0, steps, advance, jnp.broadcast_to(first - 1, times.shape))
+        unit = 1.0 if self.unit is None else self.unit.at[jnp.maximum(knot, first)].get(mode="clip")
+        return jnp.where(knot >= first, self.total[knot], 0.0), unit
