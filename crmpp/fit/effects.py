@@ -64,7 +64,7 @@ def sample_effects(
     start: Host,
     method: str,
     settings: Settings,
-    offer: Callable[[NeutralInputs], None],
+    offer: Callable[[NeutralInputs], None] = lambda _: None,
 ) -> Run:
     """By Metropolis if the Laplace fit allows, by HMC for frailties or very many terms, and otherwise by NUTS.
 

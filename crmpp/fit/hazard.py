@@ -1,7 +1,6 @@
 """`fit_hazard`."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
 from typing import Any
 
 import jax
@@ -10,43 +9,32 @@ import numpy as np
 from crmpp.fit.chosen import fit_chosen
 from crmpp.fit.common import check_method, flat, read_settings
 from crmpp.fit.hazard_problem import HazardProblem
+from crmpp.fit.hazard_rows import hazard_rows, one_row_each
 from crmpp.fit.priors import needs_kernel, read_kernel, read_prior
 from crmpp.fit.smooth.default import fit_smooth
-from crmpp.frames.design import Design, take
-from crmpp.frames.subjects import Subjects, read_subjects
+from crmpp.frames.subjects import read_subjects
+from crmpp.infer.chains import Run
 from crmpp.models.mixture import Chosen, HazardInputs, hazard_model
 from crmpp.models.priors import MixturePrior
-from crmpp.observations.checks import require_memory
+from crmpp.results.mixtures import MixtureDraws
 from crmpp.results.survival.fit import SurvivalFit
+
+_WIDE_SHARE = 0.02  # of follow-up; the middle of a shorter period of tied events stands for it
 
 
 def _fit_with_kernel(problem: HazardProblem, kernel: Any, method: str) -> SurvivalFit:
-    rows, box = problem.rows, problem.subjects.box
-    volume = np.ptp(box[0]) * np.divide(*problem.totals())
-    inputs = HazardInputs(
-        rows, problem.layout.regression(), problem.prior, Chosen(kernel, box, volume, 8, problem.groups)
-    )
-    return fit_chosen(
-        hazard_model,
-        inputs,
-        method,
-        problem.settings,
-        problem.events,
-        lambda run: problem.result(run, *flat(run.sites["_mixture"])),
-    )
+    box, regression = problem.subjects.box, problem.layout.regression()
+    rows = hazard_rows(problem.layout, lambda lower, upper: upper - lower > _WIDE_SHARE * np.ptp(box[0]))
+    volume = np.ptp(box[0]) * np.divide(*problem.totals(rows))
+    if method == "gibbs":
+        rows, regression = one_row_each(rows, regression)
 
+    def build(run: Run) -> tuple[SurvivalFit, list[MixtureDraws]]:
+        baseline = problem.baseline(*flat(run.sites["_mixture"]))
+        return problem.result(run, baseline), [each for causes in baseline.measures for each in causes]
 
-def _one_row_each(subjects: Subjects, design: Design | None) -> tuple[Subjects, Design | None]:
-    """Weights as repeated rows."""
-    require_memory(1000 * subjects.weights.sum(), "Repeating the weighted rows", 'Use method="auto".')
-    rows = np.arange(len(subjects)).repeat(subjects.weights.astype(int))
-    arrays = {
-        field.name: values[rows]
-        for field in fields(subjects)
-        if isinstance(values := getattr(subjects, field.name), np.ndarray)
-    }
-    repeated = replace(subjects, **arrays | {"weights": np.ones(len(rows))})
-    return repeated, design and replace(design, columns=take(design.columns, rows), matrix=design.matrix[rows])
+    inputs = HazardInputs(rows, regression, problem.prior, Chosen(kernel, box, volume, 8, problem.groups))
+    return fit_chosen(hazard_model, inputs, method, problem.settings, problem.events, build)
 
 
 def fit_hazard(
@@ -92,13 +80,14 @@ def fit_hazard(
     subjects, design = read_subjects(data, arguments)
     if not subjects.end.any():
         raise ValueError("Every time is 0, so there is no follow-up over which to estimate a hazard. Check the times.")
-    if method == "gibbs" and subjects.upper is not None:
-        subjects, design = _one_row_each(subjects, design)
     with jax.enable_x64(True):
         prior, kernel = read_prior(prior, MixturePrior), read_kernel(kernel)
         problem, method = HazardProblem(subjects, design, prior, settings), "prior" if prior_only else method
         is_smooth = kernel is None and subjects.mark is None and not needs_kernel(prior)
-        fit = fit_smooth(problem, method) if is_smooth else _fit_with_kernel(problem, kernel, method)
+        try:
+            fit = fit_smooth(problem, method) if is_smooth else _fit_with_kernel(problem, kernel, method)
+        finally:
+            settings.workers.finish_tracing()
     if not prior_only:
         fit.warn_of_problems()
     return fit

@@ -34,7 +34,12 @@ def read_kernel(given: Any) -> Any:
     return as_pytree(given) if is_program(given) else given
 
 
+def outline(prior: Any, cls: type) -> Any:
+    """The prior, or the one that a function returns, for seeing which of its parts are set."""
+    return _inspect(prior, cls)[0] if is_program(prior) else prior
+
+
 def needs_kernel(prior: Any) -> bool:
     """Whether a mixture's prior says anything of the measure, and so replaces the default one."""
-    prior = _inspect(prior, MixturePrior)[0] if is_program(prior) else prior
+    prior = outline(prior, MixturePrior)
     return any(part is not None for part in (prior.levy, prior.base, prior.num_cells, prior.num_jumps))

@@ -43,6 +43,7 @@ class Kernel(ABC):
 
     is_smooth = True
     event_dim = 0
+    final_trend = 0  # 1 if every mixture ends by rising, and -1 if by falling
 
     @abstractmethod
     def __call__(self, t: Numeric, y: Numeric, spread: Numeric = 0.0) -> Array: ...

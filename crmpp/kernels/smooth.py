@@ -81,6 +81,7 @@ class LogNormal(Kernel):
 class Exponential(Kernel):
     """The exponential density with mean scale · y. Its mixtures fall, ever more slowly."""
 
+    final_trend = -1
     scale: Numeric
 
     def __init__(self, scale: Numeric = 1.0) -> None:

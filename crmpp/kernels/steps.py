@@ -25,6 +25,7 @@ def _ramp(lag: Array, spread: Numeric) -> Array:
 class DykstraLaud(Kernel):
     """1(y ≤ t): rising hazards."""
 
+    final_trend = 1
     is_smooth = False
 
     def __call__(self, t: Numeric, y: Numeric, spread: Numeric = 0.0) -> Array:
@@ -38,6 +39,7 @@ class DykstraLaud(Kernel):
 class Falling(Kernel):
     """1(t ≤ y): falling hazards."""
 
+    final_trend = -1
     is_smooth = False
 
     def __call__(self, t: Numeric, y: Numeric, spread: Numeric = 0.0) -> Array:
@@ -54,6 +56,7 @@ class Bathtub(Kernel):
     The hazard at the minimum is the measure of y < 0, so a base that starts below 0 gives the tub a floor.
     """
 
+    final_trend = 1
     minimum: Numeric
     is_smooth = False
 

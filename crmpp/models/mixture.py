@@ -26,7 +26,10 @@ Default = TypeVar("Default", bound=Curve | Scales)
 
 @pytree
 class HazardRows:
-    """Rows come once for each cause, in blocks, and `group` numbers the pairs of cause and stratum."""
+    """Rows come once for each cause, in blocks, and `group` numbers the pairs of cause and stratum.
+
+    `offset` is a part of the log risk that is known.
+    """
 
     time: Host
     entry: Host
@@ -36,6 +39,7 @@ class HazardRows:
     upper: Host | None = None
     count: Host | None = None
     mark: Host | None = None
+    offset: Host | None = None
 
     @property
     def value(self) -> Array:
@@ -45,7 +49,7 @@ class HazardRows:
 
     def law(self, kernel: Kernel, measure: Measure, log_risk: Array | None) -> RowLaw:
         shared = {
-            "log_risk": 0.0 if log_risk is None else log_risk,
+            "log_risk": sum((part for part in (log_risk, self.offset) if part is not None), 0.0),
             "entry": self.entry,
             "stratum": self.group,
             "weights": self.weights,
@@ -135,19 +139,33 @@ def hazard_model(inputs: HazardInputs[Any]) -> None:
     )
 
 
+class Intervals(NamedTuple):
+    """Events that are known only to lie in a period, as rows that enter when it starts, and their kernel."""
+
+    rows: HazardRows
+    kernel: Kernel
+
+
 @pytree
 class Binned:
-    """The sufficient statistics of exact and right-censored rows, given the coefficients. The kernel is `Separable`."""
+    """The sufficient statistics of exact and right-censored rows, given their risks. The kernel is `Separable`."""
 
     mixture: Smooth[Curve]
     counts: Host
-    exposure: Host | Array
+    exposure: Host
+    intervals: Intervals | None
 
-    def law(self, measure: Measure) -> BinnedEvents:
-        return BinnedEvents(self.mixture.kernel, measure, self.exposure, self.counts.shape[-1])
+    def observations(self, measure: Measure) -> dict[str, tuple[dist.Distribution, Numeric]]:
+        """Each observed site's law and value."""
+        sites = {"y": (BinnedEvents(self.mixture.kernel, measure, self.exposure, self.counts.shape[-1]), self.counts)}
+        if self.intervals is None:
+            return dict(sites)
+        rows, kernel = self.intervals
+        return {**sites, "intervals": (rows.law(kernel, measure, None), rows.value)}
 
 
 def binned_model(inputs: Binned) -> None:
     measure = inputs.mixture.prior.sample()
     record_mixture(inputs.mixture, inputs.mixture.kernel, measure)
-    numpyro.sample("y", inputs.law(measure), obs=inputs.counts)
+    for name, (law, value) in inputs.observations(measure).items():
+        numpyro.sample(name, law, obs=value)

@@ -87,7 +87,7 @@ def _grid(times: Host, at_risk: Host, origin: float) -> Host:
     return np.interp(targets, np.column_stack([before, progress]).ravel(), edges.repeat(2))
 
 
-def _rival_share(own: Host, rival: Host, survivors: Host) -> Host:
+def rival_share(own: Host, rival: Host, survivors: Host) -> Host:
     """The share that gives a cause its part of the time's whole jump, as in the Aalen-Johansen estimate."""
     left = survivors + 0.5  # Σ 1 / (survivors + k), the mean of a jump, is nearly log(1 + deaths / left)
     jump = own / (own + rival) * np.log1p((own + rival) / left)
@@ -106,7 +106,7 @@ def _index_dead(at: Host, stratum: Host, kind: Host, row: Host, change: Host, be
     clear = ending[np.searchsorted(ending, first, "right") - 1]
     if (clear < first).any():
         rival = survivors - before[clear]
-        rivals = Rivals(position[clear], _rival_share(np.bincount(events, change[dead]), rival, before[clear]))
+        rivals = Rivals(position[clear], rival_share(np.bincount(events, change[dead]), rival, before[clear]))
         survivors = before[clear] + rivals.share * rival
     return DeadRows(row[dead], change[dead], events, at[first], stratum[first], position[first], survivors, rivals)
 

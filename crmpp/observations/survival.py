@@ -10,6 +10,11 @@ from crmpp.observations.deaths import Deaths, index_deaths
 from crmpp.observations.marks import MarkedAtoms, index_marks
 from crmpp.observations.risk_sets import RiskSets, index_risk_sets
 
+_ADVICE = {
+    "time": "Give a censored row the time when it was last seen.",
+    "mark": "Fill it in, or give an unknown cause a number of its own.",
+}
+
 
 def _column(name: str, values: Any, rows: int | None = None, matrix: bool = False) -> Host:
     try:
@@ -81,7 +86,8 @@ class SurvivalData:
         marks = None if mark is None else _column("mark", mark, rows, matrix=True)
         time, start = merge_rounding(time, columns["entry"])
         problems = [
-            Problem(np.isnan(v), f"{k} is missing", "Drop or fill it.") for k, v in {"time": time, **columns}.items()
+            Problem(np.isnan(v), f"{k} is missing", _ADVICE.get(k, "Fill it in."))
+            for k, v in {"time": time, **columns}.items()
         ]
         problems += time_problems(time, died, None if entry is None else start, columns["weights"])
         problems += [
@@ -95,7 +101,7 @@ class SurvivalData:
             ),
         ]
         flat_marks = np.empty((rows, 0)) if marks is None else marks.reshape(rows, -1)
-        problems.append(Problem(died & ~np.isfinite(flat_marks).all(1), "An event has no mark", "Drop or fill it."))
+        problems.append(Problem(died & ~np.isfinite(flat_marks).all(1), "An event has no mark", _ADVICE["mark"]))
         refuse(problems)
         if origin is not None and not 0 <= origin < time.max():
             raise ValueError(f"origin must be at least 0 and before the last time, {time.max():g}, but got {origin}.")

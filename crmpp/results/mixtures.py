@@ -100,8 +100,8 @@ class MixtureDraws:
                 result[:, start : start + size] = weights @ values[0] if is_fixed else values
         return result
 
-    def values(self, points: Host) -> Host:
-        return self._evaluate(_values, points)
+    def values(self, points: Host, factors: Host | float = 1.0) -> Host:
+        return self._evaluate(_values, points, factors)
 
     def integrals(self, low: Host | float, high: Host, factors: Host | float = 1.0) -> Host:
         return self._evaluate(_integrals, np.stack(np.broadcast_arrays(low, high), 1), factors)

@@ -49,6 +49,11 @@ def legend(ax: Any, handles: list[Any], labels: list[Any], title: Any = None) ->
         text.set_text(literal(label))
 
 
+def say_whose(ax: Any, draws: xr.DataArray) -> None:
+    if "population" in draws.attrs:
+        ax.set_title(literal(draws.attrs["population"]), loc="left", fontsize="x-small", color="0.4")
+
+
 def plot_bands(
     draws: xr.DataArray, ax: Any = None, prob: float = 0.95, simultaneous: bool = False, steps: bool = False
 ) -> Any:
@@ -75,7 +80,7 @@ def plot_bands(
     *others, along = (dim for dim in draws.dims if dim not in SAMPLE)
     ax, summary, x = axes(ax), bands(draws, prob, simultaneous), positions(draws[along].values)
     summary = summary.map(lambda part: part.copy(data=positions(part.values)))
-    is_skewed = draws.name in ("hazard", "cumulative_hazard") or not np.isfinite(summary["mean"]).all()
+    is_skewed = draws.name in ("hazard", "cumulative_hazard", "mean_count") or not np.isfinite(summary["mean"]).all()
     handles, labels, centre = [], [], "median" if is_skewed else "mean"
     for index in np.ndindex(*(draws.sizes[dim] for dim in others)):
         curve = summary.isel(dict(zip(others, index, strict=True)))
@@ -95,6 +100,7 @@ def plot_bands(
         legend(ax, handles, labels, ", ".join(map(str, others)))
     ax.set(xlabel=_axis_label(along, draws[along]), ylabel=_axis_label(str(draws.name or "").replace("_", " "), draws))
     ax.margins(x=0)
+    say_whose(ax, draws)
     return ax
 
 

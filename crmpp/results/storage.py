@@ -19,7 +19,7 @@ from crmpp.frames.design import Design
 from crmpp.frames.formula import unknown_transforms
 from crmpp.frames.values import Categories
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT_KEY = "crmpp_format"
 
 

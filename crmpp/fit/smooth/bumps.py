@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from crmpp.frames.subjects import Subjects
+from crmpp.frames.ties import tied_periods
 from crmpp.kernels import LogNormal
 from crmpp.models.curve import Curve
 from crmpp.numerics.arrays import Host
@@ -13,11 +14,12 @@ from crmpp.numerics.arrays import Host
 WIDTH = 0.02  # of a bump, as a share of warped follow-up
 NUM_BUMPS = 37
 SPACING = 1.5  # between neighbouring bumps, in widths
-_MEDIAN_PLACE = 0.1  # the earliest that the median event may come in warped follow-up
-_WARP_LENGTHS = np.linspace(1.3, 9, 90)
+# The earliest places in warped follow-up for these quantiles of the events, as under a hazard that is flat at first.
+_LEVELS, _EARLIEST_PLACES = np.array([0.02, 0.1, 0.5]), np.array([0.003, 0.015, 0.1])
+_FEWEST_BELOW = 5  # events below a lower quantile, for it to count
+_WARP_LENGTHS = np.linspace(1.3, 60, 680)
+_ORDINARY_LENGTH = 9.0  # in a longer warp, the same power of time is a steeper line
 _TIGHT_SPREAD, _MOST_CROWDING, _FEWEST_TO_CROWD = 0.15, 0.8, 20
-_BEYOND_DISTANCES = 1.5 ** np.arange(11)
-_BEYOND_MASS = 2.0
 
 
 class Warp(NamedTuple):
@@ -48,25 +50,37 @@ class Warp(NamedTuple):
     def place(self, time: Any) -> Any:
         return np.log1p(time / self.shift) / self.length
 
+    def places(self) -> Host:
+        """Of the bumps, which run two widths past each end."""
+        return self.crowded(np.linspace(-2 * WIDTH, 1 + 2 * WIDTH, NUM_BUMPS))
 
-def even_sample(values: Host) -> Host:
-    """Rows are in order of time, so every so many stand for them all."""
-    return values[:: max(1, len(values) // 4096)]
+    def edges(self) -> Host:
+        """The times that part each bump from the next, with one more at each end."""
+        places = self.places()
+        return self.offset + self.time(np.concatenate([places[:1], (places[1:] + places[:-1]) / 2, places[-1:]]))
+
+    def is_wide(self, lower: Host, upper: Host) -> Host:
+        """Whether each period is longer than the bumps there are wide."""
+        low, high = (
+            np.interp(self.place(t - self.offset), self.places(), np.arange(NUM_BUMPS)) for t in (lower, upper)
+        )
+        return (high - low) * SPACING > 1
 
 
 def choose_warp(subjects: Subjects) -> Warp:
-    """Early times are spread out a little, and further if most events come very early."""
+    """Early times are spread out a little, and further if many events come very early."""
     offset = float(subjects.origins.min())
     span = float(subjects.end.max()) - offset or 1.0
-    some = even_sample(np.flatnonzero(subjects.event))
-    times, counts = subjects.event_times[some], subjects.num_events[some]
-    quartiles = np.full(3, span)
+    timed = subjects.event & (subjects.event_times > offset)
+    times, counts = subjects.event_times[timed] - offset, subjects.num_events[timed]
+    quantiles = np.full(5, span)
     if len(times):
-        quartiles = np.quantile(times - offset, [0.25, 0.5, 0.75], weights=counts, method="inverted_cdf")
-    places = np.log1p(np.expm1(_WARP_LENGTHS) * max(quartiles[1] / span, 1e-9)) / _WARP_LENGTHS
-    length = float(np.interp(_MEDIAN_PLACE, places, _WARP_LENGTHS))
+        quantiles = np.quantile(times, [*_LEVELS, 0.25, 0.75], weights=counts, method="inverted_cdf")
+    places = np.log1p(np.expm1(_WARP_LENGTHS) * quantiles[:3, None] / span) / _WARP_LENGTHS
+    lengths = np.array([np.interp(*pair, _WARP_LENGTHS) for pair in zip(_EARLIEST_PLACES, places, strict=True)])
+    length = float(lengths[(_LEVELS * counts.sum() >= _FEWEST_BELOW) | (_LEVELS == 0.5)].max())
     warp = Warp(offset, span / np.expm1(length), length)
-    low, centre, high = warp.place(quartiles)
+    centre, low, high = warp.place(quantiles[2:])
     is_packed = low < centre < high and counts.sum() >= _FEWEST_TO_CROWD and subjects.count is None
     return warp._replace(centre=centre, spread=max(high - low, 1e-4)) if is_packed else warp
 
@@ -80,10 +94,7 @@ class Bumps(NamedTuple):
 
 
 def place_bumps(warp: Warp) -> Bumps:
-    inner = warp.crowded(np.linspace(-2 * WIDTH, 1 + 2 * WIDTH, NUM_BUMPS))
-    # Ever wider bumps take over after the last, so that the hazard does not drop to 0 after follow-up.
-    end, takeover = warp.time(np.array([1.0, 2 * inner[-1] - inner[-2]]))
-    places = np.append(inner, warp.place(end + (takeover - end) * _BEYOND_DISTANCES))
+    places = warp.places()
     gaps = np.gradient(places)
     widths = gaps / SPACING * warp.length
     # A log-normal density peaks at its median times exp(-width²).
@@ -93,20 +104,36 @@ def place_bumps(warp: Warp) -> Bumps:
 
 
 @cache
-def _basis() -> Host:
-    """A constant, a line and a spline's bends from the smoothest on, each of mean square 1 and flat after follow-up."""
-    line, differences = np.linspace(-1, 1, NUM_BUMPS), np.diff(np.eye(NUM_BUMPS), 2, axis=0)
-    bends = np.linalg.svd(differences, full_matrices=False)[2][::-1] * NUM_BUMPS**0.5
-    curves = np.vstack([np.ones(NUM_BUMPS), line / line.std(), bends * np.sign(bends[:, :1])])
-    return np.pad(curves, ((0, 0), (0, len(_BEYOND_DISTANCES))), "edge")
+def _bends() -> Host:
+    """A spline's bends from the smoothest on, each of mean square 1."""
+    bends = np.linalg.svd(np.diff(np.eye(NUM_BUMPS), 2, axis=0), full_matrices=False)[2][::-1] * NUM_BUMPS**0.5
+    return bends * np.sign(bends[:, :1])
 
 
-def prior_curve(bumps: Bumps, events: Host, exposure: Host, resolution: float) -> Curve:
-    """The prior, centred for each group on its crude rate, and without bends shorter than `resolution` in warped time.
+def _knots(warp: Warp, subjects: Subjects) -> Host:
+    """The bumps' places, except that those in one period of tied events give way to its middle.
+
+    The data cannot see bends within such a period, and pin its total so exactly that a sampler could not cross them.
+    """
+    places = warp.places()
+    if subjects.upper is not None or subjects.count is not None:
+        return places
+    _, lower, upper = tied_periods(subjects)
+    lower, upper = (times[upper > lower] - warp.offset for times in (lower, upper))
+    inside = np.clip(places, WIDTH, 1 - 1e-9)[:, None]  # those at each end belong to any period that reaches it
+    members = (warp.place(lower) < inside) & (inside <= warp.place(upper))
+    is_merged = warp.is_wide(lower + warp.offset, upper + warp.offset) & (members.sum(0) > 1)
+    return np.union1d(places[~members[:, is_merged].any(1)], warp.place((lower + upper)[is_merged] / 2))
+
+
+def prior_curve(warp: Warp, bumps: Bumps, events: Host, exposure: Host, subjects: Subjects) -> Curve:
+    """The prior, centred for each group on its crude rate. Its basis is a constant, a line and the bends.
 
     The mass keeps the weights' scatter about the curve well below what the events could detect, so the curve alone sets
     the smoothness.
     """
-    mass = np.where(np.arange(len(bumps.spans)) < NUM_BUMPS, 400 + 2 * events.max(), _BEYOND_MASS)
-    resolved = (np.arange(NUM_BUMPS) - 1) * resolution < 1
-    return Curve(bumps.locations, (events / exposure)[..., None] * bumps.spans, mass, _basis() * resolved[:, None])
+    places, knots, line = warp.places(), _knots(warp, subjects), np.linspace(-1, 1, NUM_BUMPS)
+    bends = [np.interp(places, knots, np.interp(knots, places, bend)) for bend in _bends()]
+    basis = np.vstack([np.ones(NUM_BUMPS), line / line.std() * max(1, warp.length / _ORDINARY_LENGTH), *bends])
+    mass = np.full(NUM_BUMPS, 400 + 2 * events.max())
+    return Curve(bumps.locations, (events / exposure)[..., None] * bumps.spans, mass, basis)

@@ -1,98 +1,122 @@
 """`fit_hazard` under its default prior: the bumps, the nodes, and the fastest sampler that the data allow."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from crmpp.fit.chosen import sample_by
-from crmpp.fit.common import flat
+from crmpp.fit.common import flat, labelled
 from crmpp.fit.hazard_problem import HazardProblem
-from crmpp.fit.smooth import bumps
-from crmpp.fit.smooth.alternating import Alternating
-from crmpp.fit.smooth.nodes import choose_nodes, rounding_step, share_to_nodes, tabulate, tabulate_rounded
-from crmpp.fit.smooth.samplers import GuidedSampler, OnNodes, OnRows, run_guided
-from crmpp.infer.chains import Run
+from crmpp.fit.hazard_rows import hazard_rows, one_row_each
+from crmpp.fit.smooth import bumps, profiled
+from crmpp.fit.smooth.binned import bin_rows
+from crmpp.fit.smooth.nodes import choose_nodes, tabulate
+from crmpp.fit.smooth.samplers import OnNodes, OnRows, run_guided
+from crmpp.infer.chains import Run, Settings
 from crmpp.kernels import Kernel
-from crmpp.kernels.tabulated import Separable
-from crmpp.models.mixture import Binned, CurveInputs, HazardInputs, HazardRows, Smooth, hazard_model
+from crmpp.models.mixture import HazardInputs, HazardRows, Smooth, hazard_model
+from crmpp.models.priors import MixturePrior, is_program
+from crmpp.models.regression import Regression
 from crmpp.numerics.arrays import Host, replaced
 from crmpp.observations.checks import require_memory
 from crmpp.results.mixtures import fixed_mixture
 from crmpp.results.survival.fit import SurvivalFit
+from crmpp.results.survival.population import Effects
+from crmpp.results.survival.selection import Sample
+from crmpp.results.survival.smooth import MixtureBaseline
 
-EVENTS_TO_ALTERNATE = 30  # for each term; with fewer, a coefficient's conditional law is too far from normal
-
-
-def _tabulated(
-    problem: HazardProblem, warp: bumps.Warp, cells: bumps.Bumps, step: float | None, wants_exact: bool
-) -> tuple[HazardRows, Kernel, dict[str, Any]]:
-    """The rows with their times as node numbers, the kernel's tables, and what a fit should record of them."""
-    subjects = problem.subjects
-    times = {
-        name: t - warp.offset for name in ("time", "entry", "upper") if (t := getattr(problem.rows, name)) is not None
-    }
-    if wants_exact and step is None:
-        return replaced(problem.rows, **times), cells.kernel, {}
-    nodes = choose_nodes(warp, np.concatenate([t[np.isfinite(t)] for t in times.values()]), problem.events)
-    positions = {
-        name: np.where(np.isfinite(t), np.interp(t, nodes, np.arange(len(nodes))), t) for name, t in times.items()
-    }
-    rows, notes = replaced(problem.rows, **positions), {"num_nodes": len(nodes)}
-    if step is None:
-        return rows, tabulate(cells, nodes), notes
-    tables = tabulate_rounded(cells, nodes, subjects.time[subjects.event] - warp.offset, step, times["time"].max())
-    return rows, tables, notes | {"rounding_step": step}
+_SECOND_STAGE = 2**63  # added to the seed, so that the curve's random numbers are not the effects'
 
 
-def _fastest(problem: HazardProblem, inputs: CurveInputs) -> tuple[GuidedSampler, Any]:
-    subjects = problem.subjects
-    if subjects.cluster is not None or subjects.upper is not None or subjects.count is not None:
-        return OnRows(), inputs
-    if problem.design is None:
-        return OnNodes(), _binned(problem, inputs)
-    fewest = problem.layout.by_cause(subjects.num_events).reshape(problem.layout.causes, -1).sum(1).min()
-    if fewest >= EVENTS_TO_ALTERNATE * len(problem.design.terms):
-        return Alternating(), (inputs, _binned(problem, inputs))
-    return OnRows(), inputs
+class _Smooth:
+    def __init__(self, problem: HazardProblem, method: str) -> None:
+        self.problem, self.method, self.warp = problem, method, bumps.choose_warp(problem.subjects)
+        self.cells, draws = bumps.place_bumps(self.warp), problem.settings.chains * problem.settings.draws
+        require_memory(4 * problem.layout.num_groups * bumps.NUM_BUMPS * draws, "The draws", "Ask for fewer draws.")
 
+    def _tabulated(self, rows: HazardRows) -> tuple[HazardRows, Kernel, dict[str, Any]]:
+        """The rows with their times as node numbers, the kernel's tables, and what a fit should record of them."""
+        times = {
+            name: t - self.warp.offset for name in ("time", "entry", "upper") if (t := getattr(rows, name)) is not None
+        }
+        if self.method == "gibbs":
+            return replaced(rows, **times), self.cells.kernel, {}
+        every = np.concatenate([t[np.isfinite(t)] for t in times.values()])
+        nodes = choose_nodes(self.warp, every, self.problem.events)
+        positions = {
+            name: np.where(np.isfinite(t), np.interp(t, nodes, np.arange(len(nodes))), t) for name, t in times.items()
+        }
+        return replaced(rows, **positions), tabulate(self.cells, nodes), {"num_nodes": len(nodes)}
 
-def _binned(problem: HazardProblem, inputs: CurveInputs) -> Binned:
-    rows, (curve, tables) = inputs.rows, inputs.mixture
+    def _baseline(self, log_weights: Host) -> MixtureBaseline:
+        mixture = fixed_mixture(self.cells.kernel, self.cells.locations, log_weights)
+        return self.problem.baseline(*mixture, self.warp.offset)
 
-    def on_nodes(position: Host, values: Host) -> Host:
-        shape = problem.layout.num_groups, len(tables.values)
-        return share_to_nodes(np.broadcast_to(position, values.shape), values, problem.layout.group, shape).reshape(
-            *problem.groups, -1
+    def _sample(
+        self,
+        rows: HazardRows,
+        regression: Regression,
+        prior: Any,
+        settings: Settings,
+        watch: Callable[[dict[str, Host]], Host],
+    ) -> Run:
+        problem, subjects = self.problem, self.problem.subjects
+        curve = bumps.prior_curve(self.warp, self.cells, *problem.totals(rows), subjects)
+        rows, kernel, notes = self._tabulated(rows)
+        if self.method == "gibbs":
+            rows, regression = one_row_each(rows, regression)
+        inputs = HazardInputs(rows, regression, prior, Smooth(curve, kernel))
+        if self.method != "auto":
+            run = sample_by(self.method, hazard_model, inputs, settings, problem.events, watch)
+        elif subjects.upper is None and subjects.count is None:
+            run = run_guided(OnNodes(), bin_rows(inputs, problem.layout.group), inputs, settings, watch)
+        else:
+            run = run_guided(OnRows(), inputs, inputs, settings, watch)
+        return run._replace(notes={"method": "hmc"} | notes | run.notes)
+
+    def fit_jointly(self) -> SurvivalFit:
+        problem, layout = self.problem, self.problem.layout
+        # Centring on the events keeps the coefficients from being correlated with the baseline's level.
+        centres = None if problem.design is None else layout.event_centres()
+
+        def build(run: Run) -> SurvivalFit:
+            log_weights = flat(run.sites["_mixture"])
+            if centres is not None:
+                shift = np.einsum("dpc,csp->dcs", problem.sample(run).effects.coefficients, centres)
+                log_weights = log_weights - shift.reshape(-1, *problem.groups, 1)
+            return problem.result(run, self._baseline(log_weights))
+
+        def watch(sites: dict[str, Host]) -> Host:
+            return build(Run(sites, {}, {})).monitored()
+
+        rows = hazard_rows(layout, self.warp.is_wide)
+        return build(self._sample(rows, layout.regression(centres), problem.prior, problem.settings, watch))
+
+    def fit_in_stages(self) -> SurvivalFit:
+        problem, layout, settings = self.problem, self.problem.layout, self.problem.settings
+        effects = profiled.sample_by_risk_sets(problem, self.method)
+        sample = problem.sample(effects)
+        rows = hazard_rows(layout, self.warp.is_wide, sample.mean_log_risks())
+        no_effects = Sample(problem.subjects, Effects(sample.effects.coefficients[:, :0]))
+        unlabelled = labelled(Run({}, {}, {}), settings, {}, {}, {})
+
+        def watch(sites: dict[str, Host]) -> Host:
+            return SurvivalFit(*unlabelled, no_effects, self._baseline(flat(sites["_mixture"]))).monitored()
+
+        regression = Regression(None, None, 1.0, layout.causes, 0, None)
+        curve = self._sample(
+            rows, regression, MixturePrior(), settings._replace(seed=settings.seed + _SECOND_STAGE), watch
         )
-
-    ends = on_nodes(rows.time, rows.weights) - on_nodes(rows.entry, rows.weights)
-    counts = on_nodes(rows.time, rows.weights * rows.event)
-    return Binned(Smooth(curve, Separable(((tables.values,),))), counts, ends @ tables.integrals)
+        log_weights = flat(curve.sites["_mixture"])
+        changes = profiled.log_risk_changes(problem, sample, rows, self._baseline(log_weights), self.warp.edges())
+        return problem.result(
+            profiled.joined(effects, curve), self._baseline(log_weights - changes.reshape(log_weights.shape))
+        )
 
 
 def fit_smooth(problem: HazardProblem, method: str) -> SurvivalFit:
-    layout, warp = problem.layout, bumps.choose_warp(problem.subjects)
-    cells, draws = bumps.place_bumps(warp), problem.settings.chains * problem.settings.draws
-    require_memory(3 * layout.num_groups * len(cells.locations) * draws, "The draws", "Merge strata.")
-    step = rounding_step(warp, problem.subjects)
-    curve = bumps.prior_curve(cells, *problem.totals(), warp.place(step or 0.0))
-    rows, kernel, notes = _tabulated(problem, warp, cells, step, wants_exact=method == "gibbs")
-    # Centring on the events keeps the coefficients from being correlated with the baseline's level.
-    centres = None if problem.design is None else layout.event_centres()
-
-    def build(run: Run) -> SurvivalFit:
-        log_weights = flat(run.sites["_mixture"])
-        if centres is not None:
-            shift = np.einsum("dpc,csp->dcs", layout.effects(flat(run.sites), len(log_weights)).coefficients, centres)
-            log_weights = log_weights - shift.reshape(-1, *problem.groups, 1)
-        return problem.result(run, *fixed_mixture(cells.kernel, cells.locations, log_weights), warp.offset)[0]
-
-    def watch(sites: dict[str, Host]) -> Host:
-        return build(Run(sites, {}, {})).monitored()
-
-    inputs = HazardInputs(rows, layout.regression(centres), problem.prior, Smooth(curve, kernel))
-    if method == "auto":
-        run = run_guided(*_fastest(problem, inputs), inputs, problem.settings, watch)
-    else:
-        run = sample_by(method, hazard_model, inputs, problem.settings, problem.events, watch)
-    return build(run._replace(notes={"method": "hmc"} | notes | run.notes))
+    subjects, smooth = problem.subjects, _Smooth(problem, method)
+    has_effects = problem.design is not None or subjects.cluster is not None or is_program(problem.prior)
+    has_risk_sets = subjects.upper is None and subjects.count is None
+    return smooth.fit_in_stages() if has_effects and has_risk_sets and method != "prior" else smooth.fit_jointly()

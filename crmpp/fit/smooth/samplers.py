@@ -18,7 +18,7 @@ from crmpp.infer.target import Model, Target
 from crmpp.measures.measure import Measure
 from crmpp.models.curve import Frame
 from crmpp.models.mixture import Binned, CurveInputs, binned_model, hazard_model
-from crmpp.numerics.arrays import Host, replaced
+from crmpp.numerics.arrays import Host, real, replaced
 
 _UNIT_METRIC = Tuning(num_warmup=100, path_length=2.0, max_steps=64, target_accept_prob=0.88, is_standard=True)
 _LEARNT_METRIC = Tuning(num_warmup=250, path_length=3.0, max_steps=128, target_accept_prob=0.8)
@@ -68,9 +68,7 @@ class _Joint(GuidedSampler):
         return GuidedState(start_hamiltonian(dispersed(key, self._target(inputs[0], frame), False), self.tuning), frame)
 
     def step(self, key: Array, state: GuidedState, inputs: tuple[Any, Guide]) -> tuple[GuidedState, Record]:
-        return self.advance(jax.random.normal(key, (state.noise_size,)), state, *inputs)
-
-    def advance(self, noise: Array, state: GuidedState, data: Any, guide: Guide) -> tuple[GuidedState, Record]:
+        noise, (data, guide) = jax.random.normal(key, (state.noise_size,)), inputs
         target, uniforms = self._target(data, state.frame), as_uniform(noise[:_SHAPE_NOISE])
 
         def place(z: Array) -> Array:
@@ -106,14 +104,15 @@ class OnRows(_Joint):
 
 @dataclass(frozen=True)
 class OnNodes(_Joint):
-    """For exact and right-censored times without effects, which reduce to their events and exposure by node."""
+    """For exact and right-censored times with known risks, which reduce to their events and exposure by node."""
 
     model: Model = binned_model
     tuning: Tuning = _UNIT_METRIC
 
     @staticmethod
     def log_likelihood(data: Binned, weights: Array, beta: Array) -> Array:
-        return data.law(tabulated_measure(weights)).log_prob(data.counts).sum()
+        observations = data.observations(tabulated_measure(weights)).values()
+        return real(sum(law.log_prob(value).sum() for law, value in observations))
 
 
 def run_guided(

@@ -12,7 +12,7 @@ from crmpp.results.survival.baseline import Baseline, pick
 from crmpp.results.survival.functionals import Curves, first_passage, full_polylines
 from crmpp.results.survival.population import Effects, Members
 
-_VALUES_AT_ONCE = 2**19
+VALUES_AT_ONCE = 2**19
 
 
 def over_draws(
@@ -46,7 +46,7 @@ def average_curves(
         frailty, frailty_weights = effects.frailty_nodes()
         for rows in strata:
             curves, width = functional(baseline, members.stratum[rows[0]])
-            step = max(1, _VALUES_AT_ONCE // (len(out) * width))
+            step = max(1, VALUES_AT_ONCE // (len(out) * width))
             for start in range(0, len(rows), step):
                 some = members.take(rows[start : start + step])
                 risks, index = some.risks(effects.coefficients), np.unique(some.curve)
@@ -121,5 +121,5 @@ def sample_events(
                 out[:, own, 2:] = baseline.sample_marks(rng, times, stratum)
 
     return over_draws(
-        baseline, effects, (len(rows), 2 + marks), fill, int(np.clip(_VALUES_AT_ONCE // len(rows), 1, 128))
+        baseline, effects, (len(rows), 2 + marks), fill, int(np.clip(VALUES_AT_ONCE // len(rows), 1, 128))
     )

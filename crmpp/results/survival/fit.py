@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,28 +12,56 @@ import xarray as xr
 
 from crmpp.frames.values import from_days, read_query
 from crmpp.numerics.arrays import Host
-from crmpp.results.fit import Fit, fingerprint
+from crmpp.results.fit import Fit
 from crmpp.results.loo import Loo, Scoring, leave_one_out
 from crmpp.results.summaries import contrast
-from crmpp.results.survival import empirical, evaluate, functionals, proportionality, scores
+from crmpp.results.survival import empirical, evaluate, functionals, proportionality, scores, survivors
+from crmpp.results.survival.at_risk import at_risk_baseline
 from crmpp.results.survival.baseline import Baseline
 from crmpp.results.survival.functionals import Curves
+from crmpp.results.survival.population import Effects, Members, individuals
+from crmpp.results.survival.replicates import replicate_curves
 from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.smooth import MixtureBaseline
 
-_SCORES_AT_ONCE = 2**20
+
+class _Population(NamedTuple):
+    """All that a curve needs to know of the people it describes. `label` says who they are."""
+
+    baseline: Baseline
+    effects: Effects
+    members: Members
+    coords: dict[str, Any]
+    label: str
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether any curve stands for people of different risks."""
+        return self.effects.frailty_variance is not None or len(self.members) > self.members.curve[-1] + 1
+
+
+def _describe(who: dict[str, Any], has_frailty: bool) -> str:
+    given = {name for name, value in who.items() if value is not None}
+    if given & {"new", "log_risk"}:
+        label = "each given row"
+    else:
+        label = f"average over the {'given rows' if 'over' in given else 'subjects'}"
+    if "by" in given:
+        label += f", with {who['by'] if isinstance(who['by'], str) else next(iter(who['by']))} set to each value"
+    return label + ", frailty averaged out" * has_frailty
 
 
 @dataclass(repr=False, eq=False)
 class SurvivalFit(Fit):
     """Draws of a survival model. Every quantity is an `xarray.DataArray` whose first dimensions are chain and draw.
 
-    By default a curve is the average over the fitted subjects, for each stratum. Each also takes one of
+    By default there is a curve for each stratum: the average over its subjects or, if the fit had `entry=`, the curve
+    of those at risk, as in Kaplan-Meier's estimate. `attrs["population"]` says which. Each also takes one of
 
     - `new=frame`: a curve for each row, along the dimension `row`;
     - `over=frame`: the average over those rows;
-    - `by="treat"` or `by={"age": [50, 70]}`: the average over the subjects, or `over`, with that column set to each
-      value;
+    - `by="treat"` or `by={"age": [50, 70]}`: the average over the subjects' first rows, or `over`, with that column
+      set to each value;
     - `log_risk=scores`, with `stratum=` if there are strata: a curve for each score, for fits from your own program.
     """
 
@@ -52,7 +80,7 @@ class SurvivalFit(Fit):
         self._draw_baseline, self._summarises_baseline = draw, is_small
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"baseline": self.baseline} | vars(self)
+        return {"baseline": self.baseline} | {name: part for name, part in vars(self).items() if name != "_at_risk"}
 
     @property
     def frailty_variance(self) -> xr.DataArray:
@@ -67,26 +95,57 @@ class SurvivalFit(Fit):
     def _as_times(self, values: Host) -> Host:
         return from_days(values, self.sample.subjects.time_kind)
 
+    @cached_property
+    def _at_risk(self) -> Baseline:
+        return at_risk_baseline(self.sample, self.baseline) if self.sample.has_effects else self.baseline
+
+    def _population(self, who: dict[str, Any]) -> _Population:
+        sample = self.sample
+        sample.check_arguments(who)
+        if not sample.has_entry or any(value is not None for value in who.values()):
+            label = _describe(who, sample.effects.frailty_variance is not None)
+            return _Population(self.baseline, *sample.resolve(**who), label)
+        strata, no_effects = np.arange(sample.subjects.num_strata), Effects(sample.effects.coefficients[:, :0])
+        members = individuals(np.zeros((len(strata), 0)), strata)
+        return _Population(self._at_risk, no_effects, members, sample.strata_coords, "those at risk")
+
+    def _labelled(self, name: str, values: Host, people: _Population, tail: dict[str, Any]) -> xr.DataArray:
+        """From values shaped (draw, curve, ...)."""
+        draws = self._draws(name, values if people.coords else values[:, 0], people.coords | tail)
+        return draws.assign_attrs(population=people.label)
+
+    def _average(self, people: _Population, functional: Callable[..., Curves], times: Host, *classes: int) -> Host:
+        size = 1024 if functional in (functionals.survival, functionals.hazard) and len(times) <= 16 else 128
+        shape = (*classes, len(times))
+        return evaluate.average_curves(*people[:3], partial(functional, times=times), shape, size)
+
     def _curves(
         self, name: str, functional: Callable[..., Curves], times: Host, who: dict[str, Any], marks: Any = None
     ) -> xr.DataArray:
-        effects, members, coords = self.sample.resolve(**who)
-        tail = ({} if marks is None else {"mark": marks}) | {"time": self._as_times(times)}
-        size = 1024 if functional in (functionals.survival, functionals.hazard) and len(times) <= 16 else 128
-        shape = tuple(map(len, tail.values()))
-        values = evaluate.average_curves(self.baseline, effects, members, partial(functional, times=times), shape, size)
-        return self._draws(name, values if coords else values[:, 0], coords | tail)
+        people, tail = self._population(who), {} if marks is None else {"mark": marks}
+        values = self._average(people, functional, times, *map(len, tail.values()))
+        return self._labelled(name, values, people, tail | {"time": self._as_times(times)})
 
-    def _by_cause(
-        self, name: str, functional: Callable[..., Curves], times: Any, who: dict[str, Any], by_mark: bool
-    ) -> xr.DataArray:
-        causes = self.sample.subjects.causes
-        if by_mark and causes is None:
+    def _by_cause(self, name: str, times: Any, who: dict[str, Any], by_mark: bool) -> xr.DataArray:
+        subjects, classes = self.sample.subjects, self.sample.cause_classes(self.baseline)
+        if by_mark and subjects.causes is None:
             raise ValueError(
                 "This fit has no causes. Give it mark=; for continuous marks, use probability or mark_mean."
             )
-        draws = self._curves(name, functional, self._times(times), who, causes or [0])
-        return draws if by_mark else draws.sum("mark", skipna=False) if causes else draws.isel(mark=0, drop=True)
+        times, people, causes = self._times(times), self._population(who), len(subjects.causes or [0])
+        # After a recurrent event the subject is still there, so nobody drops out of the average.
+        among_survivors = people.is_mixed and not self.sample.is_recurrent
+        if name == "hazard" and among_survivors:
+            values = survivors.hazard(*people[:3], times, causes)
+        elif name == "cumulative_hazard" and among_survivors:
+            values = survivors.cumulative_hazard(*people[:3], times, causes, classes, subjects.time[subjects.event])
+        elif name in ("hazard", "hazard_ratio"):
+            values = self._average(people, functionals.hazard, times, causes)
+        else:
+            functional = functionals.incidence if name == "incidence" else functionals.cumulative_hazard
+            values = self._average(people, partial(functional, classes=classes), times, causes)
+        tail = ({"mark": subjects.causes} if by_mark else {}) | {"time": self._as_times(times)}
+        return self._labelled(name, values if by_mark else values.sum(2), people, tail)
 
     def survival(self, times: Any, *, given: Any = None, **who: Any) -> xr.DataArray:
         """P(T > t), or with `given` P(T > t | T > given). It is right-continuous."""
@@ -95,33 +154,61 @@ class SurvivalFit(Fit):
             return self._curves("survival", functionals.survival, asked, who)
         start = self._times(given, "given").item()
         both = self._curves("survival", functionals.survival, np.append(np.maximum(asked, start), start), who)
-        return (both[..., :-1] / both[..., -1].drop_vars("time")).assign_coords(time=self._as_times(asked))
+        return (
+            both[..., :-1]
+            .copy(data=both.values[..., :-1] / both.values[..., -1:])
+            .assign_coords(time=self._as_times(asked))
+        )
 
     def cumulative_hazard(self, times: Any, *, by_mark: bool = False, **who: Any) -> xr.DataArray:
-        """Λ(t), which Nelson-Aalen estimates. With recurrent events it is the mean count. For Z, take -log survival."""
-        functional = partial(functionals.cumulative_hazard, classes=self.sample.cause_classes(self.baseline))
-        return self._by_cause("cumulative_hazard", functional, times, who, by_mark)
+        """Λ(t) of the people whose curve `survival` gives, which Nelson-Aalen estimates. For Z, take -log survival.
 
-    def hazard(self, times: Any, *, by_mark: bool = False, **who: Any) -> xr.DataArray:
-        """The hazard rate of a kernel mixture; per day, if times are timedeltas."""
+        If `id=` or `count=` shows that events recur, it is `mean_count`.
+        """
+        return self._by_cause("cumulative_hazard", times, who, by_mark)
+
+    def mean_count(self, times: Any, *, by_mark: bool = False, **who: Any) -> xr.DataArray:
+        """The mean number of events by each time, among people who stay at risk after each.
+
+        Args:
+            times: A number or a list, in the data's units.
+            by_mark: Whether to count each cause apart, along the dimension `mark`.
+            who: `new=`, `over=` or `by=`, as for every curve.
+
+        Returns:
+            Draws with the further dimension `time`.
+
+        Example:
+            ```python
+            fit.mean_count([100, 300], by="treat")
+            ```
+        """
+        return self._by_cause("mean_count", times, who, by_mark)
+
+    def _require_rate(self) -> None:
         if not isinstance(self.baseline, MixtureBaseline):
             raise ValueError(
                 "A neutral-to-the-right posterior is discrete, so it has no hazard rate. Use "
                 "cumulative_hazard, or fit with fit_hazard."
             )
-        return self._by_cause("hazard", functionals.hazard, times, who, by_mark)
+
+    def hazard(self, times: Any, *, by_mark: bool = False, **who: Any) -> xr.DataArray:
+        """The slope of `cumulative_hazard`, for a kernel mixture; per day, if times are timedeltas."""
+        self._require_rate()
+        return self._by_cause("hazard", times, who, by_mark)
 
     def hazard_ratio(self, times: Any, reference: Any = None, **who: Any) -> xr.DataArray:
         """Each stratum's hazard over that of `reference`, the first by default, at equal covariates."""
+        self._require_rate()
         if self.sample.subjects.strata is None:
             raise ValueError("A hazard ratio over time compares strata, so give the fit strata=.")
         column = self.sample.subjects.strata_column
-        return contrast(self.hazard(times, by=column, **who), column, reference)["ratio"].rename("hazard_ratio")
+        ratio = contrast(self._by_cause("hazard_ratio", times, who | {"by": column}, False), column, reference)["ratio"]
+        return ratio.rename("hazard_ratio").assign_attrs(population="people with equal covariates")
 
     def incidence(self, times: Any, **who: Any) -> xr.DataArray:
         """The cumulative incidence of each cause. With survival, they sum to one in every draw."""
-        functional = partial(functionals.incidence, classes=self.sample.cause_classes(self.baseline))
-        return self._by_cause("incidence", functional, times, who, True)
+        return self._by_cause("incidence", times, who, True)
 
     def _expectation(
         self, function: Callable[[Host], Any], times: Host, who: dict[str, Any]
@@ -131,7 +218,9 @@ class SurvivalFit(Fit):
         if subjects.causes is not None:
             parts = self.incidence(self._as_times(times), **who)
             weights = xr.DataArray(np.asarray(function(np.array(subjects.causes)), float), dims="mark")
-            return (parts * weights).sum("mark", skipna=False), parts.sum("mark", skipna=False)
+            return (parts * weights).sum("mark", skipna=False).assign_attrs(parts.attrs), parts.sum(
+                "mark", skipna=False
+            )
         if subjects.mark is None:
             raise ValueError("This fit has no marks. Give it mark=.")
 
@@ -148,12 +237,13 @@ class SurvivalFit(Fit):
         limits = np.array([self._times(start, "start").item(), self._times(stop, "stop").item()])
         if limits[0] > limits[1]:
             raise ValueError("start must not be after stop.")
-        return self._expectation(marks, limits, who)[0].diff("time").squeeze("time", drop=True).rename("probability")
+        by_then = self._expectation(marks, limits, who)[0]
+        return by_then.diff("time").squeeze("time", drop=True).rename("probability").assign_attrs(by_then.attrs)
 
     def mark_mean(self, horizon: Any, function: Callable[[Host], Any] = np.asarray, **who: Any) -> xr.DataArray:
         """The mean of `function(mark)` among those whose event comes by `horizon`."""
         part, whole = self._expectation(function, self._times(horizon, "horizon")[:1], who)
-        return (part / whole).squeeze("time", drop=True).rename("mark_mean")
+        return (part / whole).squeeze("time", drop=True).rename("mark_mean").assign_attrs(part.attrs)
 
     def rmst(self, horizon: Any, **who: Any) -> xr.DataArray:
         """The restricted mean survival time: the area under the curve from `origin`, or 0, to `horizon`."""
@@ -172,11 +262,11 @@ class SurvivalFit(Fit):
         levels = np.atleast_1d(np.asarray(p, float))
         if not ((levels > 0) & (levels < 1)).all():
             raise ValueError(f"p must lie between 0 and 1, but got {p}.")
-        effects, members, coords = self.sample.resolve(**who)
-        values = evaluate.quantiles(self.baseline, effects, members, levels)
+        people = self._population(who)
+        values = evaluate.quantiles(*people[:3], levels)
         if not self.notes.get("prior_only"):
-            values[values > self.sample.follow_up(members)[:, None] * (1 + 1e-9)] = np.inf
-        draws = self._draws("quantile", self._as_times(values if coords else values[:, 0]), coords | {"p": levels})
+            values[values > self.sample.follow_up(people.members)[:, None] * (1 + 1e-9)] = np.inf
+        draws = self._labelled("quantile", self._as_times(values), people, {"p": levels})
         return draws if np.ndim(p) else draws.squeeze("p", drop=True)
 
     def predict(self, new: Any = None, *, seed: int = 0) -> xr.Dataset:
@@ -203,12 +293,11 @@ class SurvivalFit(Fit):
 
         `p_value` is the share of replicates that stray further from the replicates' mean than the data do.
         """
-        at = (
-            np.linspace(self.sample.subjects.origins.min(), self.sample.subjects.time.max(), 200)
-            if times is None
-            else self._times(times)
-        )
-        observed, replicated = self.sample.replicate_curves(self.baseline, at, replicates, seed)
+        subjects = self.sample.subjects
+        empirical.require_exact_times(subjects, "The predictive check")
+        at = np.linspace(subjects.origins.min(), subjects.time.max(), 200) if times is None else self._times(times)
+        observed = empirical.kaplan_meier(subjects.time, subjects.event, subjects.entry, subjects.weights, at)
+        replicated = replicate_curves(self.sample, self.baseline, at, replicates, seed)
         distances = np.abs(np.vstack([observed, replicated]) - replicated.mean(0)).max(1)
         parts = {
             "observed": ("time", observed),
@@ -242,32 +331,13 @@ class SurvivalFit(Fit):
             )
             edges = np.unique(edges[edges < subjects.time.max()])
             name = f"{len(edges) + 1} bins"
-        classes, size = self.sample.cause_classes(baseline), max(1, _SCORES_AT_ONCE // len(self.sample.effects))
-        strata = np.split(np.argsort(subjects.stratum, kind="stable"), np.bincount(subjects.stratum).cumsum()[:-1])
-        order = np.argsort(subjects.row)
-        outcomes = (
-            None if a is None else a[order]
-            for a in (
-                subjects.time,
-                subjects.cause,
-                subjects.start,
-                subjects.upper,
-                subjects.count,
-                subjects.weights,
-                subjects.row,
-            )
-        )
-
-        def score(rows: Host) -> Host:
-            return scores.log_likelihood(baseline, classes, subjects, rows, self.sample.fitted_risks(rows), edges)
-
-        batches = [rows[start : start + size] for rows in strata for start in range(0, len(rows), size)]
-        return Scoring(name, fingerprint(edges, *outcomes), batches, score, subjects.row, subjects.weights)
+        return scores.scoring(self.sample, baseline, name, edges)
 
     def loo(self, bins: Any = None) -> Loo:
         """Leave-one-out cross-validation, in which an event is scored by the probability of its cause and bin of time.
 
-        `bins` is a number of bins or their inner edges; `False` scores a mixture's density instead.
+        A subject is left out whole, with all of its rows if the fit had `id=`. `bins` is a number of bins or their
+        inner edges; `False` scores a mixture's density instead.
         """
         return leave_one_out(self._scoring(bins))
 
@@ -281,17 +351,22 @@ class SurvivalFit(Fit):
             )
         return self._to_arviz(self._scoring(bins) if log_likelihood else None)
 
+    def _typical_times(self, levels: Host) -> Host:
+        subjects = self.sample.subjects
+        if subjects.event.any():
+            return scores.event_quantiles(subjects, levels)
+        return np.quantile(subjects.end, levels, weights=subjects.weights, method="inverted_cdf")
+
     def quantities(self) -> xr.Dataset:
         subjects = self.sample.subjects
         parts = {str(name): draws for name, draws in self.posterior.items() if name != "log_frailty"}
         if ("baseline" in vars(self) or self._summarises_baseline) and subjects.num_strata <= 20:
-            times = subjects.event_times[subjects.event] if subjects.event.any() else subjects.end
-            at = self._as_times(np.unique(np.quantile(times, [0.1, 0.3, 0.5, 0.7, 0.9], method="lower")))
+            at = self._as_times(np.unique(self._typical_times(np.array([0.1, 0.3, 0.5, 0.7, 0.9]))))
             parts["survival"] = self.survival(at)
             if isinstance(self.baseline, MixtureBaseline):
                 parts["hazard"] = self.hazard(at, by_mark=subjects.causes is not None)
         elif isinstance(vars(self).get("baseline"), MixtureBaseline) or not parts:
-            parts["survival"] = self.survival(self._as_times(np.median(subjects.end, keepdims=True)))
+            parts["survival"] = self.survival(self._as_times(self._typical_times(np.array([0.5]))))
         return xr.Dataset(parts)
 
     def _describe_data(self) -> str:

@@ -18,7 +18,7 @@ Curves: TypeAlias = tuple[Callable[[Host], Host], int]
 """The function, and how many values it works with for each draw and member."""
 
 
-def _weighted(risks: Host, values: Host) -> Host:
+def weighted(risks: Host, values: Host) -> Host:
     """Σ w Z, shaped (draw, member, point)."""
     if risks.shape[-1] == 1:
         return risks * values.sum(-1)[:, None]
@@ -30,7 +30,7 @@ def _by_class(risks: Host, values: Host) -> Host:
     return risks[..., None] * values.transpose(0, 2, 1)[:, None]
 
 
-def _mean_decay(drop: Host) -> Host:
+def mean_decay(drop: Host) -> Host:
     """(1 - e^-drop) / drop."""
     fall = np.minimum(-drop, -1e-300)
     return np.expm1(fall) / fall
@@ -40,7 +40,7 @@ def survival(baseline: Baseline, stratum: int, times: Host) -> Curves:
     values = -baseline.cumulative(times, stratum)
 
     def curves(risks: Host) -> Host:
-        exponent = _weighted(risks, values)
+        exponent = weighted(risks, values)
         return np.exp(exponent, out=exponent)
 
     return curves, len(times)
@@ -60,7 +60,7 @@ def incidence(baseline: Baseline, stratum: int, times: Host, classes: Classes | 
     """Those who leave in a stretch are shared among the classes in proportion to the rise of w Z."""
 
     def term(risks: Host, each: Stretches) -> Host:
-        leaving = np.exp(_weighted(risks, -each.start)) * _mean_decay(_weighted(risks, each.rise))
+        leaving = np.exp(weighted(risks, -each.start)) * mean_decay(weighted(risks, each.rise))
         return leaving[:, :, None] * _by_class(risks, each.rise)
 
     return _summed(term, Segments(baseline, stratum, times, classes))
@@ -73,7 +73,7 @@ def cumulative_hazard(baseline: Baseline, stratum: int, times: Host, classes: Cl
         return lambda risks: _by_class(risks, values), values[0].size
 
     def term(risks: Host, each: Stretches) -> Host:
-        return _mean_decay(_weighted(risks, each.jump))[:, :, None] * _by_class(risks, each.rise)
+        return mean_decay(weighted(risks, each.jump))[:, :, None] * _by_class(risks, each.rise)
 
     return _summed(term, Segments(baseline, stratum, times, classes))
 
@@ -82,7 +82,7 @@ def restricted_mean(baseline: Baseline, stratum: int, times: Host) -> Curves:
     """∫ S from 0."""
 
     def term(risks: Host, each: Stretches) -> Host:
-        alive = np.exp(_weighted(risks, -each.start_by_area)) * _mean_decay(_weighted(risks, each.rise))
+        alive = np.exp(weighted(risks, -each.start_by_area)) * mean_decay(weighted(risks, each.rise))
         return each.duration[:, None, :, 0] * alive
 
     return _summed(term, Segments(baseline, stratum, times, None))

@@ -6,14 +6,14 @@ import numpy as np
 
 from crmpp.frames.values import Categories, from_days, read_query
 from crmpp.numerics.arrays import Host
-from crmpp.results.plots import axes, legend, literal, plot_bands, plot_forest, positions
+from crmpp.results.plots import axes, legend, literal, plot_bands, plot_forest, positions, say_whose
 from crmpp.results.survival.empirical import kaplan_meier, sum_at_risk
 from crmpp.results.survival.steps import StepBaseline
 
 if TYPE_CHECKING:
     from crmpp.results.survival.fit import SurvivalFit
 
-_CURVES = ("survival", "cumulative_hazard", "hazard")
+_CURVES = ("survival", "cumulative_hazard", "mean_count", "hazard")
 _MOST_GROUPS = 12
 
 
@@ -34,6 +34,8 @@ def _groups(fit: "SurvivalFit", who: dict[str, Any]) -> list[Host] | None:
     name = who.get("by", subjects.strata_column)
     if name == subjects.strata_column:
         codes = subjects.stratum
+    elif isinstance(name, str) and name in (subjects.strata_parts or {}):
+        codes = (subjects.strata_parts or {})[name].codes[subjects.stratum]
     elif isinstance(name, str) and sample.design is not None:
         column = sample.design.columns[name]
         codes = column.codes if isinstance(column, Categories) else np.unique(column, return_inverse=True)[1]
@@ -75,7 +77,7 @@ def _overlay(fit: "SurvivalFit", ax: Any, groups: list[Host], grid: Host, curve:
             estimate = kaplan_meier(time, subjects.event[rows], entry, weights, seen)
             ax.step(seen, estimate, where="post", color=line.get_color(), linestyle=":", linewidth=1.2)
     if curve:
-        ax.set_title("dotted: Kaplan-Meier", loc="right", fontsize="small", color="0.4")
+        ax.set_title("dotted: Kaplan-Meier", loc="right", fontsize="x-small", color="0.4")
     if table:
         _at_risk_table(ax, counts, ticks, lines)
 
@@ -122,7 +124,7 @@ def _plot_curves(
     draws = getattr(fit, kind)(from_days(grid, fit.sample.subjects.time_kind), **who)
     ax = plot_bands(draws, ax, prob, simultaneous, steps)
     who = {key: value for key, value in who.items() if key != "by_mark"}
-    limits = fit.sample.follow_up(fit.sample.resolve(**who)[1]).repeat(draws.sizes.get("mark", 1))
+    limits = fit.sample.follow_up(fit._population(who).members).repeat(draws.sizes.get("mark", 1))
     curves = list(ax.lines[-len(limits) :])
     groups = _groups(fit, who) if kind == "survival" else None
     if groups is not None:
@@ -135,7 +137,8 @@ def _plot_curves(
 
 def _plot_incidence(fit: "SurvivalFit", ax: Any, times: Any = None, **who: Any) -> Any:
     grid, subjects = _grid(fit, times), fit.sample.subjects
-    means = fit.incidence(from_days(grid, subjects.time_kind), **who).mean(("chain", "draw"))
+    draws = fit.incidence(from_days(grid, subjects.time_kind), **who)
+    means = draws.mean(("chain", "draw"))
     if means.size != means.sizes["mark"] * len(grid):
         raise ValueError("Stacked incidence shows one group. Choose it with new= (one row) or over=.")
     ax = axes(ax)
@@ -147,6 +150,7 @@ def _plot_incidence(fit: "SurvivalFit", ax: Any, times: Any = None, **who: Any) 
     )
     legend(ax, layers[::-1], means["mark"].values.tolist()[::-1], "cause")
     _mark_prior_region(ax, [], subjects.end.max(keepdims=True), grid[-1])
+    say_whose(ax, draws)
     ax.set(xlabel="time", ylabel="cumulative incidence", ylim=(0, 1), xlim=(grid[0], grid[-1]))
     return ax
 
@@ -163,7 +167,7 @@ def _plot_check(fit: "SurvivalFit", ax: Any, times: Any = None, **options: Any) 
 def plot_fit(fit: "SurvivalFit", kind: str | None, ax: Any, **options: Any) -> Any:
     subjects = fit.sample.subjects
     stackable = subjects.causes is not None and subjects.strata is None and not options
-    kind = kind or ("incidence" if stackable else "cumulative_hazard" if subjects.count is not None else "survival")
+    kind = kind or ("incidence" if stackable else "cumulative_hazard" if fit.sample.is_recurrent else "survival")
     if kind in _CURVES:
         return _plot_curves(fit, kind, ax, **options)
     if kind == "forest":

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import expit, gammaincinv
 
+from crmpp.models.regression import LARGEST_LOG_RISK
 from crmpp.numerics.arrays import Host
 
 _MOST_EXACT_MEMBERS = 256
@@ -66,7 +67,7 @@ class Members:
             scores += self.side * np.sqrt(
                 np.maximum(np.tensordot(squares, self.spread.reshape(len(self), -1), (2, 1)), 0)
             )
-        return np.exp(scores).transpose(0, 2, 1)
+        return np.exp(np.clip(scores, -LARGEST_LOG_RISK, LARGEST_LOG_RISK, out=scores), out=scores).transpose(0, 2, 1)
 
     def summed(self, values: Host) -> Host:
         """Weighted sums over each curve's members, which lie along the second axis."""

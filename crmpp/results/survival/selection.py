@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,9 +12,9 @@ from crmpp.frames.design import Columns, Design
 from crmpp.frames.subjects import Subjects
 from crmpp.frames.table import Table
 from crmpp.frames.values import Categories
+from crmpp.models.regression import LARGEST_LOG_RISK
 from crmpp.numerics.arrays import Host
 from crmpp.observations.checks import listing
-from crmpp.results.survival import empirical
 from crmpp.results.survival.baseline import Baseline, Classes
 from crmpp.results.survival.evaluate import sample_events
 from crmpp.results.survival.population import Effects, Members, averages, individuals
@@ -38,23 +38,50 @@ class Sample:
             return self.design.matrix
         return np.zeros((len(self.subjects), 0)) if self.factors is None else self.factors
 
+    def subset(self, draws: slice) -> Self:
+        return replace(self, effects=self.effects.subset(draws))
+
     @cached_property
-    def _typical_rows(self) -> Host:
-        """The rows to average over: all, unless later ones only continue earlier ones, as start/stop rows do."""
+    def rows_by_stratum(self) -> list[Host]:
+        stratum = self.subjects.stratum
+        return np.split(np.argsort(stratum, kind="stable"), np.bincount(stratum).cumsum()[:-1])
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.x.shape[1]) or self.effects.log_frailty is not None
+
+    @property
+    def has_entry(self) -> bool:
+        """Whether rows have entry times of their own, and not just a common `origin`."""
         subjects = self.subjects
-        late = subjects.start > subjects.origins[subjects.stratum]
-        times, entering = np.unique(subjects.start[late], return_counts=True)
-        ends = np.sort(subjects.time) if late.any() else times
-        leaving = np.searchsorted(ends, times, "right") - np.searchsorted(ends, times)
-        continues = np.minimum(entering, leaving).sum() >= 0.95 * late.sum()
-        return np.flatnonzero(~late | (not continues) | (np.bincount(subjects.stratum, ~late)[subjects.stratum] == 0))
+        return subjects.entry is not None and bool((subjects.entry != subjects.origin).any())
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        """Whether the data show that a subject stays at risk after an event."""
+        subjects = self.subjects
+        if subjects.subject is None or not self.has_entry:
+            return subjects.count is not None
+        last_start = np.zeros(subjects.subject.max() + 1)
+        np.maximum.at(last_start, subjects.subject, subjects.start)
+        return subjects.count is not None or bool((subjects.end <= last_start[subjects.subject])[subjects.event].any())
+
+    @cached_property
+    def _first_weights(self) -> Host:
+        """Each subject's weight, on the row with which it starts. Rows that start together share it."""
+        subjects = self.subjects
+        if subjects.subject is None:
+            return subjects.weights
+        earliest = np.full(subjects.subject.max() + 1, np.inf)
+        np.minimum.at(earliest, subjects.subject, subjects.start)
+        is_first = subjects.start == earliest[subjects.subject]
+        return subjects.weights * is_first / np.bincount(subjects.subject, is_first)[subjects.subject]
 
     @cached_property
     def _by_stratum(self) -> Members:
-        rows, subjects = self._typical_rows, self.subjects
-        rows = rows[np.argsort(subjects.stratum[rows], kind="stable")]
-        groups = np.split(rows, np.flatnonzero(np.diff(subjects.stratum[rows])) + 1)
-        return averages([(self.x[own], subjects.stratum[own], subjects.weights[own]) for own in groups], self.effects)
+        """Without entry times, every row is one with which its subject starts."""
+        stratum, weights = self.subjects.stratum, self._first_weights
+        return averages([(self.x[rows], stratum[rows], weights[rows]) for rows in self.rows_by_stratum], self.effects)
 
     def _read(self, frame: Any, argument: str, skip: str | None = None) -> tuple[Columns, Host, Host]:
         """The covariates, strata and labels of a frame's rows, without the column `skip`."""
@@ -97,6 +124,10 @@ class Sample:
                 raise ValueError(f"{name} has {len(values)} values. Choose some, as in by={{{name!r}: [...]}}.")
         return name, list(values)
 
+    @property
+    def strata_coords(self) -> dict[str, Any]:
+        return {} if self.subjects.strata is None else {self.subjects.strata_column: self.subjects.strata}
+
     def select(self, new: Any = None, over: Any = None, by: Any = None) -> tuple[Members, dict[str, Any]]:
         """The members of each wanted curve, and the dimension that runs over the curves, if any."""
         subjects = self.subjects
@@ -106,10 +137,10 @@ class Sample:
             columns, stratum, labels = self._read(new, "new")
             return individuals(self._encode(columns, len(stratum)), stratum), {"row": labels}
         if over is None and by is None:
-            return self._by_stratum, {} if subjects.strata is None else {subjects.strata_column: subjects.strata}
+            return self._by_stratum, self.strata_coords
         name, values = (None, [None]) if by is None else self._by_values(by)
         if over is None:
-            rows = self._typical_rows
+            rows = np.flatnonzero(self._first_weights)
             columns = (
                 {}
                 if self.design is None
@@ -118,7 +149,7 @@ class Sample:
                     for key, c in self.design.columns.items()
                 }
             )
-            stratum, weights = subjects.stratum[rows], subjects.weights[rows]
+            stratum, weights = subjects.stratum[rows], self._first_weights[rows]
         else:
             columns, stratum, _ = self._read(over, "over", name)
             weights = np.ones(len(stratum))
@@ -135,14 +166,17 @@ class Sample:
                     if isinstance(one, Categories)
                     else one.repeat(len(weights))
                 )
-            x = self.x[self._typical_rows] if self.factors is not None else self._encode(columns, len(weights))
+            x = self.x[self._first_weights > 0] if self.factors is not None else self._encode(columns, len(weights))
             populations.append((x, moved, weights))
         return averages(populations, self.effects), {} if name is None else {name: values}
 
+    @staticmethod
+    def check_arguments(who: dict[str, Any]) -> None:
+        if unknown := set(who) - {"new", "over", "by", "log_risk", "stratum"}:
+            raise TypeError(f"Unknown argument {listing(sorted(unknown))}. Curves take new=, over=, by= or log_risk=.")
+
     def resolve(self, log_risk: Any = None, **who: Any) -> tuple[Effects, Members, dict[str, Any]]:
         """`select`, or else a curve for each of the scores in `log_risk`, with the effects that its members need."""
-        if unknown := set(who) - {"new", "over", "by", "stratum"}:
-            raise TypeError(f"Unknown argument {listing(sorted(unknown))}. Curves take new=, over=, by= or log_risk=.")
         stratum, strata = who.pop("stratum", None), self.subjects.num_strata
         if log_risk is None:
             if stratum is not None:
@@ -190,12 +224,19 @@ class Sample:
             else risks * np.exp(frailty[:, self.subjects.cluster[rows], None])
         )
 
-    def mean_log_risks(self) -> Host:
+    @cached_property
+    def _mean_log_risks(self) -> Host:
         scores, frailty = self.x @ self.effects.coefficients.mean(0), self.effects.log_frailty
-        return scores if frailty is None else scores + np.log(np.exp(frailty).mean(0))[self.subjects.cluster, None]
+        if frailty is not None:
+            scores = scores + np.log(np.exp(frailty).mean(0))[self.subjects.cluster, None]
+        return np.clip(scores, -LARGEST_LOG_RISK, LARGEST_LOG_RISK)
 
-    def _simulate_fitted(self, baseline: Baseline, effects: Effects, rows: Host, seed: int) -> Host:
-        subjects = self.subjects
+    def mean_log_risks(self, rows: Host | slice = slice(None)) -> Host:
+        """At the posterior mean of the effects, shaped (row, cause)."""
+        return self._mean_log_risks[rows].copy()
+
+    def simulate_fitted(self, baseline: Baseline, rows: Host, seed: int) -> Host:
+        subjects, effects = self.subjects, self.effects
         frailty = (
             None
             if effects.log_frailty is None or subjects.cluster is None
@@ -213,7 +254,7 @@ class Sample:
         """What `sample_events` returns, and the rows' labels. Each new row gets a frailty of its own."""
         if new is None:
             rows = np.argsort(self.subjects.row)
-            return self._simulate_fitted(baseline, self.effects, rows, seed), self.subjects.row[rows]
+            return self.simulate_fitted(baseline, rows, seed), self.subjects.row[rows]
         (members, coords), variance, frailty = self.select(new), self.effects.frailty_variance, None
         if variance is not None:
             draws = np.random.default_rng(seed).gamma(
@@ -223,19 +264,3 @@ class Sample:
         return sample_events(
             baseline, self.effects, members, np.zeros(len(members)), frailty, self._mark_axes(baseline), seed
         ), coords["row"]
-
-    def replicate_curves(self, baseline: Baseline, at: Host, replicates: int, seed: int) -> tuple[Host, Host]:
-        subjects = self.subjects
-        empirical.require_exact_times(subjects, "The predictive check")
-        draws = slice(0, None, max(1, len(self.effects) // replicates))
-        rows = np.arange(len(subjects)).repeat(subjects.weights.astype(int))
-        events = self._simulate_fitted(baseline.subset(draws), self.effects.subset(draws), rows, seed)[..., 0]
-        censoring = empirical.sample_censoring(np.random.default_rng(seed), subjects, rows, len(events))
-        entry = None if subjects.entry is None else subjects.entry[rows]
-        curves = [
-            empirical.kaplan_meier(np.minimum(t, c), t <= c, entry, np.ones(len(rows)), at)
-            for t, c in zip(events, censoring, strict=True)
-        ]
-        return empirical.kaplan_meier(subjects.time, subjects.event, subjects.entry, subjects.weights, at), np.array(
-            curves
-        )

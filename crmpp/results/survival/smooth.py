@@ -14,13 +14,16 @@ from crmpp.results.mixtures import MixtureDraws
 from crmpp.results.survival.baseline import Baseline, Classes, Polyline
 
 _MARK_CELLS = 1024
+_FAR = np.append(np.geomspace(1, 1e4, 130), np.geomspace(1e4, 1e12, 25))  # multiples of follow-up
+# The s.d. and bound of the tail's power. At ten times follow-up, 95% of hazards are within a factor of 3 of the last.
+_TAIL_SPREAD, _STEEPEST_TAIL = 0.25, 0.75
 
 
 def _follow_up_nodes(event_times: Host, start: float, end: float) -> Host:
     """Times dense enough that a smooth cumulative hazard is linear between them, running far past follow-up."""
     shares = np.linspace(0, 1, 257)
     busy = np.quantile(event_times[:: 1 + len(event_times) // 50_000], shares[::2]) if len(event_times) else []
-    spread = start + (end - start) * np.concatenate([shares, np.geomspace(1e-5, 0.02, 40), np.geomspace(1, 1e4, 130)])
+    spread = start + (end - start) * np.concatenate([shares, np.geomspace(1e-5, 0.02, 40), _FAR])
     return np.unique(np.concatenate([spread, busy]))
 
 
@@ -28,7 +31,8 @@ def _follow_up_nodes(event_times: Host, start: float, end: float) -> Host:
 class MixtureBaseline(Baseline):
     """`measures[stratum]` has a mixture for each cause, in time since `offset`. Hazards are 0 before `origins`.
 
-    With continuous marks, `mark_range` spans those that were seen, shaped (axes, 2).
+    With continuous marks, `mark_range` spans those that were seen, shaped (axes, 2). With `tail_powers`, shaped
+    (draw, stratum, cause), the hazard past `end` is that at `end`, times this power of the time since the origin.
     """
 
     measures: list[list[MixtureDraws]]
@@ -36,14 +40,41 @@ class MixtureBaseline(Baseline):
     offset: float
     grid: Host
     mark_range: Host | None = None
+    end: float | None = None
+    tail_powers: Host | None = None
 
     @classmethod
     def for_subjects(cls, measures: list[list[MixtureDraws]], subjects: Subjects, offset: float = 0.0) -> Self:
         grid = _follow_up_nodes(subjects.event_times[subjects.event], *subjects.box[0])
         return cls(measures, subjects.origins, offset, grid, None if subjects.mark is None else subjects.box[1:])
 
+    def with_tail(self, end: float, rng: np.random.Generator) -> Self:
+        """Carry the hazard on from `end`, with a random trend that a monotone kernel must allow."""
+        first = self.measures[0][0]
+        powers = rng.normal(0, _TAIL_SPREAD, (len(first), len(self.measures), len(self.measures[0])))
+        trend = (first.kernel.factors[0] if isinstance(first.kernel, Product) else first.kernel).final_trend
+        powers = np.clip(trend * np.abs(powers) if trend else powers, -_STEEPEST_TAIL, _STEEPEST_TAIL)
+        return replace(self, end=end, tail_powers=powers)
+
     def subset(self, draws: slice) -> Self:
-        return replace(self, measures=[[mixture.subset(draws) for mixture in causes] for causes in self.measures])
+        measures = [[mixture.subset(draws) for mixture in causes] for causes in self.measures]
+        return replace(self, measures=measures, tail_powers=None if self.end is None else self._powers[draws])
+
+    @property
+    def _powers(self) -> Host:
+        assert self.tail_powers is not None
+        return self.tail_powers
+
+    def _followed(self, times: Host) -> Host:
+        """The mixtures' own times, which stop where the tail begins."""
+        return (times if self.end is None else np.minimum(times, self.end)) - self.offset
+
+    def _tail(self, times: Host, stratum: int) -> tuple[Host, Host]:
+        """The tail's hazard and its integral, each over the hazard at `end`."""
+        assert self.end is not None
+        origin, power = self.origins[stratum], self._powers[:, None, stratum]
+        log_ratio = np.log((np.maximum(times, self.end) - origin) / (self.end - origin))[:, None]
+        return np.exp(power * log_ratio), (self.end - origin) * np.expm1((power + 1) * log_ratio) / (power + 1)
 
     def _class_shares(self, mixture: MixtureDraws, classes: Classes) -> Host:
         """Each piece's share in every class, from its mark kernels' mass on a grid of cells."""
@@ -78,12 +109,18 @@ class MixtureBaseline(Baseline):
 
     def cumulative(self, times: Host, stratum: int, classes: Classes | None = None) -> Host:
         low = self.origins[stratum] - self.offset
-        high = np.maximum(times - self.offset, low)
-        return np.stack([mixture.integrals(low, high, share) for share, mixture in self._in_time(stratum, classes)], -1)
+        high, parts = np.maximum(self._followed(times), low), self._in_time(stratum, classes)
+        values = np.stack([mixture.integrals(low, high, share) for share, mixture in parts], -1)
+        if self.end is not None and (beyond := times > self.end).any():
+            last = np.stack([mixture.values(high[beyond][:1], share) for share, mixture in parts], -1)
+            values[:, beyond] += last * self._tail(times[beyond], stratum)[1]
+        return values
 
     def rate(self, times: Host, stratum: int) -> Host:
         """The hazard, shaped (draw, time, cause)."""
-        values = np.stack([mixture.values(times - self.offset) for _, mixture in self._in_time(stratum, None)], -1)
+        values = np.stack([mixture.values(self._followed(times)) for _, mixture in self._in_time(stratum, None)], -1)
+        if self.end is not None and (beyond := times > self.end).any():
+            values[:, beyond] *= self._tail(times[beyond], stratum)[0]
         return values * (times >= self.origins[stratum])[:, None]
 
     def nodes(self, stratum: int) -> Host:
@@ -97,7 +134,7 @@ class MixtureBaseline(Baseline):
         drawn = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (len(times), *leaf.shape[1:])), mixture.drawn())
         with jax.enable_x64(True):
             keys = jax.random.split(jax.random.key(rng.integers(2**31)), len(times))
-            return np.asarray(_sample_marks(keys, *drawn, np.nan_to_num(times - self.offset)))
+            return np.asarray(_sample_marks(keys, *drawn, np.nan_to_num(self._followed(times))))
 
 
 _sample_marks = jax.jit(jax.vmap(sample_marks))
