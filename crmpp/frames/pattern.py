@@ -228,11 +228,13 @@ def read_pattern(points: Any, window: Any, exposure: Any, covariates: Any, mark:
     region = _window(window, columns, names, table.labels)
     values, table = points_in(points, region, mark)
     missing = np.isnan(values).any(1)
+    # A point that is dropped from within the window always lowers the total, so that is never advised.
     problems = [
         Problem(
             missing,
             "A coordinate is missing",
             "Recover it if you can: without such points, the intensity counts only those that were located.",
+            "selective",
         ),
         Problem(
             ~missing & ~region.contains(values),
@@ -243,7 +245,7 @@ def read_pattern(points: Any, window: Any, exposure: Any, covariates: Any, mark:
     types = None if mark is None else as_categories(table.column(mark, "mark"))
     if types is not None:
         fix = 'Give such points a type of their own, such as "unknown", so that the total still counts them.'
-        problems.append(Problem(types.codes < 0, "mark is missing", fix))
+        problems.append(Problem(types.codes < 0, "mark is missing", fix, "selective"))
     keep, dropped = usable_rows(table, problems, on_invalid)
     codes = np.zeros(len(values), int) if types is None else types.codes
     rows = np.flatnonzero(keep)[np.lexsort((*values[keep].T, codes[keep]))]

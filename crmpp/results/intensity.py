@@ -144,11 +144,10 @@ class IntensityFit(Fit):
         size, totals = counted("size", size), self._expected(None) * positive("exposure", exposure)
         require_memory(8 * size * totals.sum(1).mean(), f"{size} patterns", "Ask for fewer, or for less exposure.")
         draws = rng.choice(len(totals), size, replace=size > len(totals))
-        counts = rng.poisson(totals[draws])
-        patterns = [region.for_users(points) for points in scatter(self, draws, counts, rng)]
+        patterns = scatter(self, draws, totals[draws], rng)
         if types is None:
-            return patterns
-        return [(points, np.array(types, object).repeat(each)) for points, each in zip(patterns, counts, strict=True)]
+            return [region.for_users(points) for points, _ in patterns]
+        return [(region.for_users(points), np.array(types, object)[codes]) for points, codes in patterns]
 
     def log_predictive(self, points: Any, exposure: float = 1.0, mark: Any = None) -> float:
         """The log density of a new pattern, E exp(Σ log (exposure · λ(x)) - exposure · ∫ λ), over the posterior.
@@ -230,7 +229,16 @@ class IntensityFit(Fit):
         """Draw the intensity, and return the axes.
 
         In one dimension it is a band, of probability `prob`, over a rug. In more it is a map of the "mean" or the "sd",
-        averaged over any third axis. "forest" shows the coefficients. `mark` picks a type; by default they are summed.
+        averaged over any third axis. "forest" shows the coefficients.
+
+        Args:
+            kind: "mean", "sd" or "forest".
+            ax: The matplotlib axes to draw on; new ones by default.
+            mark: The type to draw. By default the types are summed.
+            **options: For `plot_bands` in one dimension, or for the forest plot.
+
+        Example:
+            `fit.plot(prob=0.9)`
         """
         from crmpp.results.maps import plot_intensity
 

@@ -1,7 +1,8 @@
 """A fitted intensity over a region: its integral, and points drawn from it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -77,10 +78,20 @@ def _uniform(low: Host, high: Host, centres: Host, region: Region, rng: np.rando
     return points
 
 
-def scatter(fit: "IntensityFit", draws: Host, counts: Host, rng: np.random.Generator) -> Iterator[Host]:
-    """For each of the `draws`, as many points of each type as its row of `counts` says, type by type."""
+def _settled(points: Host, propose: Callable[[], Host], risk: Callable[[Host], Host], rng: np.random.Generator) -> Host:
+    """After Metropolis moves within their boxes, which keep points on the right side of a step that crosses a box."""
+    own = risk(points)
+    for _ in range(_MOVES):
+        other = risk(others := propose())
+        moves = rng.random(len(points)) * own < other
+        points, own = np.where(moves[:, None], others, points), np.where(moves, other, own)
+    return points
+
+
+def scatter(fit: "IntensityFit", draws: Host, totals: Host, rng: np.random.Generator) -> Iterator[tuple[Host, Host]]:
+    """A pattern and its types' codes for each of the `draws`, given its expected count of each type."""
     pattern, region, fine = fit.pattern, fit.pattern.region, None
-    edges = grid_edges(fit, region, refinement=3 if len(region.bounds) < 3 else 1)
+    edges, types = grid_edges(fit, region, refinement=3 if len(region.bounds) < 3 else 1), range(totals.shape[1])
     centres, volumes = clipped_cells(edges, region.polygon)
     cells = np.flatnonzero(volumes)
     if pattern.covariates:
@@ -91,22 +102,25 @@ def scatter(fit: "IntensityFit", draws: Host, counts: Host, rng: np.random.Gener
         boxes = Boxes(low[cells], high[cells], centres[cells], volumes[cells], cells, np.zeros(0))
     own_cell = np.minimum(np.searchsorted(cells, boxes.cell), len(cells) - 1)
 
-    def place(mixture: Host, draw: int, code: int, count: int) -> Host:
+    def choose_boxes(mixture: Host, draw: int, code: int, count: int) -> Host:
         shares = mixture[own_cell] * boxes.volume
         if fine is not None:
             shares *= fit._risk(fine.nodes()[1], code, draw).reshape(-1, 2).sum(1)
-        chosen = rng.choice(len(shares), count, p=shares / shares.sum())
-        within = boxes.low[chosen], boxes.high[chosen], boxes.centre[chosen], region, rng
-        points = _uniform(*within)
-        # Metropolis moves within the box keep a point on the right side of a step that crosses it.
-        for _ in range(0 if fine is None else _MOVES):
-            others = _uniform(*within)
-            own, other = (fit._risk(pattern.terms(each), code, draw) for each in (points, others))
-            points = np.where((rng.random(count) * own < other)[:, None], others, points)
-        return points
+        return rng.choice(len(shares), count, p=shares / shares.sum())
+
+    def one_pattern(mixtures: Host, draw: int, counts: Host) -> tuple[Host, Host]:
+        chosen = np.concatenate([choose_boxes(mixtures[code], draw, code, counts[code]) for code in types])
+        propose = partial(_uniform, boxes.low[chosen], boxes.high[chosen], boxes.centre[chosen], region, rng)
+        codes = np.repeat(types, counts)
+
+        def risk(points: Host) -> Host:
+            terms = pattern.terms(points)
+            return np.concatenate([fit._risk(terms[codes == code], code, draw) for code in types])
+
+        return propose() if fine is None else _settled(propose(), propose, risk, rng), codes
 
     for start in range(0, len(draws), _DRAWS_AT_ONCE):
         some = slice(start, start + _DRAWS_AT_ONCE)
-        mixtures = np.stack([fit._mixture_at(centres[cells], code, draws[some]) for code in range(counts.shape[1])], 1)
-        for draw, by_type, wanted in zip(draws[some], mixtures, counts[some], strict=True):
-            yield np.concatenate([place(by_type[code], draw, code, count) for code, count in enumerate(wanted)])
+        mixtures = np.stack([fit._mixture_at(centres[cells], code, draws[some]) for code in types], 1)
+        for draw, by_type, expected in zip(draws[some], mixtures, totals[some], strict=True):
+            yield one_pattern(by_type, draw, rng.poisson(expected))

@@ -157,6 +157,13 @@ def test_a_covariate_cannot_move_the_points():
     assert sorted(pattern.points[:, 0]) == [2, 7]
 
 
+def test_dropping_is_not_advised_for_points_that_count():
+    for points, mark in ([0.5, np.nan], None), ([0.5, 0.6], ["a", None]):
+        with pytest.raises(ValueError, match="missing in row 1") as refusal:
+            read(points, (0, 1), mark=mark)
+        assert "on_invalid" not in str(refusal.value)
+
+
 def test_repaired_polygons():
     whisker = shapely.make_valid(shapely.Polygon([(0, 0), (1, 0), (3, 0), (1, 0), (1, 1), (0, 1)]))
     nested = shapely.GeometryCollection([whisker, shapely.force_3d(shapely.box(0.5, 0, 1.5, 1)), shapely.Point(9, 9)])
