@@ -97,6 +97,12 @@ def _positions(coordinate: xr.DataArray, name: str, region: Region) -> tuple[Hos
     return values[index], index
 
 
+def _near(axis: Host, low: float, high: float) -> slice:
+    """The entries within the window's bounds and just past them. The rest of a large map is neither read nor saved."""
+    margin = _FURTHEST_FILL + 1
+    return slice(max(np.searchsorted(axis, low) - margin, 0), np.searchsorted(axis, high) + margin)
+
+
 def _codes(values: Host, name: str, order: Any) -> tuple[Host, list[Any] | None]:
     """Numbers, or the codes of levels, with NaN where a value is missing."""
     if values.dtype.kind in "iuf":
@@ -153,18 +159,21 @@ def read_raster(name: str, array: xr.DataArray, region: Region) -> Grid:
         array = array.squeeze(drop=True)  # such as the one band of a GeoTIFF
     keys = _coordinates(name, array, region)
     order = array.dtype if isinstance(array.dtype, pd.CategoricalDtype) else None
-    axes, indices = zip(*(_positions(array[key], name, region) for key in keys), strict=True)
-    raw = np.asarray(array.values).transpose([array.dims.index(array[key].dims[0]) for key in keys])
-    values, levels = _codes(raw[np.ix_(*indices)], name, order)
+    whole, indices = zip(*(_positions(array[key], name, region) for key in keys), strict=True)
+    near = [_near(axis, *ends) for axis, ends in zip(whole, region.bounds, strict=True)]
+    axes = [axis[part] for axis, part in zip(whole, near, strict=True)]
+    wanted = {array[key].dims[0]: index[part] for key, index, part in zip(keys, indices, near, strict=True)}
+    raw = np.asarray(array.isel(wanted).values).transpose(array.get_axis_num(list(wanted)))
+    values, levels = _codes(raw, name, order)
     holds = levels is not None and region.kind == "datetime"
-    _check_extent(name, list(axes), region, holds)
+    _check_extent(name, list(whole), region, holds)
 
     edges = [np.append(axis, axis[-1] + np.ptp(axis)) if holds else cell_edges(axis, beyond=0.5) for axis in axes]
     touches, is_inside = overlaps(edges, region.shape)
     if levels is None:
-        return Grid(list(axes), _filled(name, values, list(axes), region, touches, is_inside))
+        return Grid(axes, _filled(name, values, axes, region, touches, is_inside))
     # Levels that lie only outside the window have no effect to estimate.
-    codes = _filled(name, np.where(touches, values, np.nan), list(axes), region, touches, is_inside | (holds & touches))
+    codes = _filled(name, np.where(touches, values, np.nan), axes, region, touches, is_inside | (holds & touches))
     used, codes = np.unique(codes.astype(int), return_inverse=True)
     if len(used) == 1:
         raise ValueError(f"{name} is constant in the window, so its effect cannot be estimated. Leave it out.")

@@ -1,3 +1,4 @@
+import copy
 import io
 from itertools import pairwise
 
@@ -15,6 +16,9 @@ from scipy import stats
 import crmpp
 from crmpp import kernels
 from crmpp.fit import lattice
+from crmpp.fit.covariates import Covariates
+from crmpp.observations.window import clipped_cells, even_edges
+from crmpp.quadrature import merging
 from tests.fits.cases import assert_agree, converged, moments
 from tests.support import assert_mean, reference, shared_file
 
@@ -182,7 +186,8 @@ def is_open(when):
     return (when.day_of_week < 5) & (when.hour >= 9) & (when.hour < 17)
 
 
-def test_office_hours_over_a_year_in_a_time_zone():
+@pytest.fixture(scope="module")
+def office():
     rng, zone = np.random.default_rng(0), "America/New_York"
     hours = pd.date_range("2023-01-01", "2024-01-01", freq="h", tz=zone, inclusive="left")
     counts = rng.poisson(np.where(is_open(hours), 0.3, 0.05))
@@ -194,20 +199,36 @@ def test_office_hours_over_a_year_in_a_time_zone():
     fit = crmpp.fit_intensity(
         points.to_frame(), ("2023-01-01", "2024-01-01"), covariates={"open": is_open}, prior=prior, **QUICK
     )
-    during, outside = counts[is_open(hours)], counts[~is_open(hours)]
+    return fit, counts[is_open(hours)], counts[~is_open(hours)]
+
+
+def test_office_hours_over_a_year_in_a_time_zone(office):
+    fit, during, outside = office
     error = np.sqrt(1 / during.sum() + 1 / outside.sum())
     assert_mean(fit.coefficients, np.log(during.mean() / outside.mean()), chains=True)
     assert fit.coefficients.std() == pytest.approx(error, rel=0.15)
     assert fit.notes["integration_error"] < 0.05
     assert_mean(np.log(fit.posterior["beta"]), 2.0, chains=True, expected_error=0.01)
     # A Friday and the Saturday and Sunday on which the clocks go forward, against the midpoint rule on its hours.
-    halves = pd.date_range("2023-03-10 00:30", "2023-03-13", freq="h", tz=zone)
+    halves = pd.date_range("2023-03-10 00:30", "2023-03-13", freq="h", tz="America/New_York")
     intensity = fit.intensity(halves.tz_localize(None))
     np.testing.assert_array_equal(intensity.point, halves.tz_localize(None))
     np.testing.assert_allclose(fit.expected_count(("2023-03-10", "2023-03-13")), intensity.sum("point") / 24, rtol=1e-3)
     assert_mean([is_open(each).sum() for each in fit.simulate(size=30)], during.sum())
     ax = fit.plot(ax=Figure().subplots())
     ax.figure.savefig(io.BytesIO())
+
+
+def test_an_inaccurate_rule_is_reported_and_can_be_mended(office, monkeypatch):
+    fit = copy.deepcopy(office[0])
+    edges = even_edges(fit.pattern.region.bounds, 365)  # every centre is at noon
+    with monkeypatch.context() as patch:
+        patch.setattr(merging, "TOLERANCE", 1e9)
+        covariates = Covariates(fit.pattern, edges, clipped_cells(edges, None)[0], None, False)
+    assert covariates.record_error(fit) > 5
+    assert "integrating the covariates" in fit.problems()[-1]
+    covariates.follow(fit)
+    assert covariates.record_error(fit) < 0.05
 
 
 def test_bad_input_is_explained():

@@ -137,6 +137,12 @@ def test_masks():
             read(PLACES, DISC, slope().where(mask))
 
 
+def test_only_the_part_of_a_raster_near_the_window_is_kept():
+    pattern = read(PLACES[:1], [(1.9, 2.1), (3.9, 4.1)], slope())
+    assert pattern.covariates["z"].values.shape == (6, 6)
+    assert pattern.terms(np.array([[1.9, 4.1]])) == pytest.approx(411.9)
+
+
 def test_factors():
     inside = shapely.contains_xy(DISC.buffer(0.5), *np.meshgrid(AXIS, AXIS, indexing="ij"))
     names = np.where(inside, np.array(["sand", "clay", "peat"])[np.digitize(AXIS, [3, 6])][:, None], "beach")
