@@ -18,7 +18,6 @@ from scipy import stats
 import crmpp
 from benchmarks.support import show
 from crmpp import kernels, levy
-from crmpp.fit.common import Layout
 from crmpp.fit.hazard_problem import HazardProblem
 from crmpp.fit.smooth import bumps
 from crmpp.infer import chains
@@ -141,26 +140,22 @@ def default_hazard(rng):
 
     The true curve comes from the prior's plain program, which the default sampler does not run.
     """
-    rows, grid, x = 100, np.linspace(0, 1, 2001), stats.zscore(rng.normal(size=100))
-    options = {"covariates": "x", "prior": crmpp.MixturePrior(coefficient_scale=SCALE), "chains": 1, "progress": False}
+    rows, grid, options = 100, np.linspace(0, 1, 2001), {"chains": 1, "progress": False}
 
     def read(fit):
-        return fit.hazard([0.1, 0.6], new={"x": [0.0]}), fit.coefficients
+        return (fit.hazard([0.1, 0.6]),)
 
     with (
         mock.patch.object(bumps, "choose_warp", lambda _: bumps.Warp(0.0, 1 / np.expm1(1.3), 1.3)),
-        mock.patch.object(HazardProblem, "totals", lambda _: (np.array(50.0), np.array(40.0))),
-        mock.patch.object(Layout, "event_centres", lambda _: np.zeros((1, 1, 1))),
+        mock.patch.object(HazardProblem, "totals", lambda *_: (np.array(50.0), np.array(40.0))),
     ):
         stop = rng.uniform(0.5, 1, rows)
-        truth = crmpp.fit_hazard(
-            {"x": x}, time=stop, event=True, prior_only=True, draws=1, seed=rng.integers(2**31), **options
+        truth = crmpp.fit_hazard(time=stop, event=True, prior_only=True, draws=1, seed=rng.integers(2**31), **options)
+        event_time = np.interp(
+            rng.exponential(size=rows), truth.cumulative_hazard(grid).values.ravel(), grid, right=np.inf
         )
-        cumulative = truth.cumulative_hazard(grid, new={"x": [0.0]}).values.ravel()
-        risk = np.exp(truth.coefficients.item() * x)
-        event_time = np.interp(rng.exponential(size=rows) / risk, cumulative, grid, right=np.inf)
         outcome = {"time": np.minimum(event_time, stop), "event": event_time <= stop}
-        fit = crmpp.fit_hazard({"x": x}, **outcome, draws=8 * DRAWS, seed=rng.integers(2**31), **options)
+        fit = crmpp.fit_hazard(**outcome, draws=8 * DRAWS, seed=rng.integers(2**31), **options)
     return np.concatenate([each.values.ravel() for each in read(truth)]), thinned(*read(fit))
 
 

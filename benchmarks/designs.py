@@ -21,7 +21,7 @@ _SMALL_STRATUM, _MOST_SMALL_STRATA = 4, 50
 
 @dataclass
 class Design:
-    """Weibull baselines. Times come in whole periods under heavy ties, and to a thirtieth of the median under light."""
+    """Weibull baselines. Times come in whole periods under heavy ties, and to two digits under light."""
 
     seed: int
     rows: int
@@ -59,7 +59,6 @@ class Design:
         self.censoring_scale = (
             np.quantile(deaths / rng.exponential(size=len(deaths)), 1 - self.censoring) if self.censoring else np.inf
         )
-        self.step = {"none": 0, "light": min(self.latest_entry, self.censoring_scale) / 30}.get(self.ties)
         if self.ties == "heavy":
             self.end = np.quantile(deaths, min(1 - self.censoring, 0.9))
             self.step = self.end / rng.integers(4, 11)
@@ -99,7 +98,11 @@ class Design:
         return waits.min(1), waits.argmin(1) + 1
 
     def _rounded(self, times):
-        return np.ceil(times / self.step - 1e-9).clip(times > 0) * self.step if self.step else times
+        if self.ties == "none":
+            return times
+        with np.errstate(all="ignore"):
+            step = self.step if self.ties == "heavy" else 10 ** (np.floor(np.log10(times)) - 1)
+            return np.where((times > 0) & np.isfinite(times), np.maximum(np.ceil(times / step - 1e-9), 1) * step, times)
 
     def simulate(self, replicate, rows=None):
         """A frame with the variables, `entry`, `time` and `cause`, which is 0 for a censored row."""

@@ -1,10 +1,15 @@
-"""The Weibull on which `fit_survival` centres its prior."""
+"""The Weibull on which `fit_survival` centres its prior, and that prior's weight."""
 
 import numpy as np
 
+from crmpp.models.neutral import DefaultPrior
 from crmpp.numerics.arrays import Host
+from crmpp.observations.survival import SurvivalData
 
 _LOG_SHAPE_RANGE = (-2.5, 3.0)
+_FEW_EVENTS, _RARE_SHARE = 10, 1 / 3
+# Found by simulating Poisson counts with means from 1 to 15: they keep the coverage of intervals near 95%.
+_EXTRA_EVENTS, _PRIOR_EVENTS = 2.0, 1.5
 
 
 def _fit_cause(
@@ -47,3 +52,16 @@ def fit_weibull(time: Host, entry: Host | None, events: Host, weights: Host, str
     strata = int(stratum.max()) + 1
     scales, shapes = zip(*(_fit_cause(time, entry, each, weights, stratum, strata) for each in events), strict=True)
     return np.concatenate(scales), np.repeat(shapes, strata)
+
+
+def default_prior(data: SurvivalData, scale: Host, shape: Host) -> DefaultPrior:
+    """A prior worth one subject is worth almost no events where those are rare, and intervals would then close up on
+    a count of 0 or 1. So as they become both few and rare, the base expects a few more, and the prior gains weight.
+    """
+    times, sets = data.deaths.times, data.risk_sets
+    events, subjects = np.bincount(times.stratum, times.count, data.num_strata), np.ones(data.num_strata)
+    np.maximum.at(subjects, sets.knot_stratum, sets.knot_count)
+    scarcity = np.maximum(1 - events / subjects / _RARE_SHARE, 0) / (1 + (events / _FEW_EVENTS) ** 2)
+    expected = np.maximum(events + _EXTRA_EVENTS * scarcity, 0.5)
+    concentration = 1 + _PRIOR_EVENTS * scarcity * (subjects - 1) / expected
+    return DefaultPrior(concentration, scale * (np.maximum(events, 0.5) / expected) ** (1 / shape))

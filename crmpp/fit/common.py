@@ -32,7 +32,15 @@ _INTERNAL = {
     "_log_exposure",
 }
 _INTERNAL |= {f"mu{part}" for part in MEASURE_SITES}
-_RESULT_NAMES = ("coefficients", "survival", "hazard", "intensity", "time", "mark")  # a user's site yields to these
+_RESULT_NAMES = (
+    "coefficients",
+    "survival",
+    "hazard",
+    "intensity",
+    "point",
+    "time",
+    "mark",
+)  # a user's site yields to these
 
 
 def read_settings(chains: int, draws: int, seed: int, progress: bool, devices: Sequence[Any] | None) -> Settings:

@@ -23,8 +23,10 @@ _WIDE_SHARE = 0.02  # of follow-up; the middle of a shorter period of tied event
 
 
 def _fit_with_kernel(problem: HazardProblem, kernel: Any, method: str) -> SurvivalFit:
-    box, regression = problem.subjects.box, problem.layout.regression()
-    rows = hazard_rows(problem.layout, lambda lower, upper: upper - lower > _WIDE_SHARE * np.ptp(box[0]))
+    box, layout = problem.subjects.box, problem.layout
+    rows, regression = hazard_rows(
+        layout, layout.regression(), lambda lower, upper: upper - lower > _WIDE_SHARE * np.ptp(box[0])
+    )
     volume = np.ptp(box[0]) * np.divide(*problem.totals(rows))
     if method == "gibbs":
         rows, regression = one_row_each(rows, regression)

@@ -49,13 +49,13 @@ class HazardProblem:
 
     def totals(self, rows: HazardRows) -> tuple[Host, Host]:
         """Each group's events and time at risk, with floors that keep their ratio positive and finite."""
-        events = np.bincount(self.layout.group, self.layout.by_cause(self.subjects.num_events))
-        ends = (
-            rows.time
-            if rows.upper is None
-            else np.where(np.isfinite(rows.upper), (rows.time + rows.upper) / 2, rows.time)
+        events, ends = (
+            np.bincount(rows.member, rows.weights * (rows.event if rows.count is None else rows.count)),
+            rows.time,
         )
+        if rows.upper is not None:
+            ends = np.where(rows.event, (rows.time + rows.upper) / 2, rows.time)
         risks = rows.weights if rows.offset is None else rows.weights * np.exp(rows.offset)
-        at_risk = np.bincount(self.layout.group, risks * np.maximum(ends - rows.entry, 0))
+        at_risk = np.bincount(rows.member, risks * np.maximum(ends - rows.entry, 0))
         at_risk = np.where(at_risk > 0, at_risk, np.ptp(self.subjects.box[0]))
         return np.maximum(events, 0.5).reshape(self.groups), at_risk.reshape(self.groups)

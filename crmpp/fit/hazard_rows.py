@@ -9,7 +9,7 @@ from crmpp.fit.common import Layout
 from crmpp.frames.ties import event_bounds
 from crmpp.models.mixture import HazardRows
 from crmpp.models.regression import Regression
-from crmpp.numerics.arrays import Host, padded, replaced
+from crmpp.numerics.arrays import Host, bucket, padded, replaced
 from crmpp.observations.checks import require_memory
 from crmpp.observations.risk_sets import rival_share
 from crmpp.results.survival.empirical import sum_at_risk
@@ -22,8 +22,8 @@ IsWide = Callable[[Host, Host], Host]
 _SLIGHT_DEPTH = 0.6
 
 
-def _tied_rows(layout: Layout, lower: Host, upper: Host, log_risk: Host, is_wide: IsWide) -> tuple[Host, Host]:
-    """For each row and cause, how long it is known to have survived, and the end of any interval for its event."""
+def _assess_ties(layout: Layout, lower: Host, upper: Host, log_risk: Host, is_wide: IsWide) -> tuple[Host, Host]:
+    """Whether each row needs its whole period, and the share of that for which it counts as at risk of other causes."""
     subjects, tied = layout.subjects, np.flatnonzero(upper > lower)
     # Ranks of times, offset by stratum, let one pass find every stratum's risk sets.
     ranks = np.unique(np.append(subjects.time, subjects.start), return_inverse=True)[1].reshape(2, -1)
@@ -38,24 +38,42 @@ def _tied_rows(layout: Layout, lower: Host, upper: Host, log_risk: Host, is_wide
     everyone = deaths.sum(1, keepdims=True)
     depth = deaths * risks[tied] / np.maximum(at_risk[:, 1:], risks[tied])
     is_deep = np.bincount(moment, depth.max(1) ** 2 * np.sqrt(subjects.num_events.sum()) > _SLIGHT_DEPTH)[moment] > 0
-    # Marks need an exact time.
-    is_bracketed = (is_deep | is_wide(lower[tied], upper[tied]))[:, None] & (subjects.mark is None)
-    rivals = rival_share(np.maximum(deaths, 1e-6), everyone - deaths, at_risk[:, :1] - everyone)
-    lived = np.where(is_bracketed, np.where(is_own, 0.0, rivals), 0.5)
-
-    survived = np.tile(lower[:, None], layout.causes)
-    survived[tied] += lived * (upper - lower)[tied, None]
-    bound = survived.copy()
-    bound[tied] = np.where(is_bracketed & is_own, upper[tied, None], survived[tied])
-    return survived, bound
+    is_bracketed, shares = np.zeros(len(subjects), bool), np.zeros((len(subjects), layout.causes))
+    is_bracketed[tied] = (is_deep | is_wide(lower[tied], upper[tied])) & (subjects.mark is None)  # marks need a time
+    shares[tied] = ~is_own * rival_share(np.maximum(deaths, 1e-6), everyone - deaths, at_risk[:, :1] - everyone)
+    return is_bracketed, shares
 
 
-def hazard_rows(layout: Layout, is_wide: IsWide, log_risk: Host | None = None) -> HazardRows:
+def _take(rows: HazardRows, regression: Regression, index: Host) -> tuple[HazardRows, Regression]:
+    """The rows at `index` within each cause's block."""
+    blocks = (index + len(rows.time) // regression.causes * np.arange(regression.causes)[:, None]).ravel()
+    by_row = {name: part[..., index] for name in ("x", "cluster") if (part := getattr(regression, name)) is not None}
+    return jax.tree.map(lambda leaf: leaf[blocks] if leaf.ndim else leaf, rows), replaced(regression, **by_row)
+
+
+def _with_rivals(rows: HazardRows, regression: Regression, dead: Host, shares: Host) -> tuple[HazardRows, Regression]:
+    """A further row for each of the `dead`, at risk of other causes through its period, with `shares` of its weight.
+
+    Censoring it partway would instead tell of the hazard's shape within the period, of which the data say nothing.
+    """
+    size, more = len(rows.time) // regression.causes, bucket(len(dead), least=32, steps=2)
+    rows = replaced(rows, entry=np.broadcast_to(rows.entry, rows.time.shape))
+    rows, regression = _take(rows, regression, np.append(np.arange(size), padded(dead, more)))
+    assert rows.upper is not None
+    time, entry, event, weights, upper = (
+        part.reshape(regression.causes, -1)[:, size:]
+        for part in (rows.time, rows.entry, rows.event, rows.weights, rows.upper)
+    )
+    entry[:], time[:], event[:] = time, upper, False
+    weights *= padded(shares[dead], more).T
+    return rows, regression
+
+
+def hazard_rows(
+    layout: Layout, regression: Regression, is_wide: IsWide, log_risk: Host | None = None
+) -> tuple[HazardRows, Regression]:
     """With each row's `log_risk`, shaped (row, cause), the effects are taken as known."""
     subjects, filler = layout.subjects, layout.subjects.start[0]
-
-    def in_blocks(values: Host, fill: float) -> Host:
-        return padded(values, layout.rows, fill).T.ravel()
 
     rows = HazardRows(
         layout.column(subjects.time, filler),
@@ -66,27 +84,25 @@ def hazard_rows(layout: Layout, is_wide: IsWide, log_risk: Host | None = None) -
         upper=None if subjects.upper is None else layout.column(subjects.upper, np.inf),
         count=None if subjects.count is None else layout.column(subjects.count),
         mark=None if subjects.mark is None else layout.column(subjects.mark),
-        offset=None if log_risk is None else in_blocks(log_risk, 0.0),
+        offset=None if log_risk is None else padded(log_risk, layout.rows).T.ravel(),
     )
     lower, upper = event_bounds(subjects)
     if subjects.upper is not None or (lower == upper).all():
-        return rows
+        return rows, regression
     log_risk = np.zeros((len(subjects), layout.causes)) if log_risk is None else log_risk
-    survived, bound = _tied_rows(layout, lower, upper, log_risk, is_wide)
-    has_intervals = (bound > survived).any()
-    return replaced(rows, time=in_blocks(survived, filler), upper=in_blocks(bound, filler) if has_intervals else None)
+    is_bracketed, shares = _assess_ties(layout, lower, upper, log_risk, is_wide)
+    lower, upper = (layout.column(np.where(is_bracketed, end, (lower + upper) / 2), filler) for end in (lower, upper))
+    rows = replaced(rows, time=lower, upper=upper if is_bracketed.any() else None)
+    if layout.causes == 1 or not is_bracketed.any():
+        return rows, regression
+    return _with_rivals(rows, regression, np.flatnonzero(is_bracketed), shares)
 
 
 def one_row_each(rows: HazardRows, regression: Regression) -> tuple[HazardRows, Regression]:
     """Weighted intervals as repeated rows, since the Gibbs sampler imputes one time for each."""
     if rows.upper is None:
         return rows, regression
-    weights = rows.weights.reshape(regression.causes, -1)[0]
-    is_repeated = rows.event.reshape(regression.causes, -1).any(0)
-    copies = np.where(is_repeated, weights, 1).astype(int)
+    copies = np.where(rows.event, rows.weights, 1).reshape(regression.causes, -1).max(0).astype(int)
     require_memory(1000 * copies.sum(), "Repeating the weighted rows", 'Use method="auto".')
-    index = np.arange(len(weights)).repeat(copies)
-    blocks = (index + len(weights) * np.arange(regression.causes)[:, None]).ravel()
-    rows = replaced(rows, weights=np.tile(weights / np.maximum(copies, 1), regression.causes))
-    by_row = {name: part[..., index] for name in ("x", "cluster") if (part := getattr(regression, name)) is not None}
-    return jax.tree.map(lambda leaf: leaf[blocks] if leaf.ndim else leaf, rows), replaced(regression, **by_row)
+    rows = replaced(rows, weights=rows.weights / np.tile(copies, regression.causes))
+    return _take(rows, regression, np.arange(len(copies)).repeat(copies))

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
-from crmpp.fit.centring import fit_weibull
+from crmpp.fit.centring import default_prior, fit_weibull
 from crmpp.fit.common import Layout
 from crmpp.frames.design import Design
 from crmpp.frames.subjects import Subjects
@@ -58,5 +59,6 @@ def neutral_inputs(layout: Layout, prior: Any) -> NeutralInputs:
         events = np.tile(subjects.num_events, (layout.causes, 1))
         prior = replace(prior, levy=(prior.levy or BetaProcess(1.0, 1.0)).scale(1 / layout.causes))
     weibull = fit_weibull(subjects.time, subjects.entry, events, subjects.weights, subjects.stratum)
-    weibull = tuple(part[0] for part in weibull) if layout.num_groups == 1 else weibull
-    return NeutralInputs(data, layout.regression(), prior, weibull)
+    centring = weibull, default_prior(data, *weibull)
+    centring = jax.tree.map(lambda part: part[0], centring) if layout.num_groups == 1 else centring
+    return NeutralInputs(data, layout.regression(), prior, *centring)

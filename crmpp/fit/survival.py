@@ -59,7 +59,10 @@ def _choose_path(inputs: NeutralInputs, prior_only: bool) -> _DrawPath:
     prior = inputs.prior
     if not is_program(prior) and prior.base is None and (prior.levy is None or isinstance(prior.levy, BetaProcess)):
         (scale, shape), sets = inputs.weibull, inputs.data.risk_sets
-        activity = 1.0 if prior.levy is None else np.max(prior.levy.mass * np.maximum(prior.levy.concentration, 1))
+        if prior.levy is None:
+            activity, scale = np.max(inputs.default.concentration), inputs.default.scale
+        else:
+            activity = np.max(prior.levy.mass * np.maximum(prior.levy.concentration, 1))
         needed = 5 * activity * (((sets.last / scale) ** shape - (sets.origin / scale) ** shape).max() + HORIZON)
         if needed <= 128:
             return _DrawPath(64 if needed <= 64 else 128, False, prior_only)

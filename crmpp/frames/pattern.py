@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
 import shapely
@@ -24,23 +23,8 @@ def _is_frame(points: Any) -> bool:
     return hasattr(points, "columns") or isinstance(points, Mapping)
 
 
-def _with_zones(given: Any) -> Any:
-    """Columns of polars or Arrow that have a time zone, as pandas's. Going through NumPy would lose the zone."""
-    if isinstance(given, Mapping):
-        return {name: _with_zones(column) for name, column in given.items()}
-    if isinstance(given, pd.DataFrame | pd.Series):
-        return given
-    native = nw.from_native(given, allow_series=True, eager_only=True, pass_through=True)
-    if isinstance(native, nw.DataFrame):
-        return _with_zones({column.name: column.to_native() for column in native.iter_columns()})
-    if isinstance(native, nw.Series) and (zone := getattr(native.dtype, "time_zone", None)):
-        return pd.Series(native.dt.convert_time_zone("UTC").to_numpy()).dt.tz_localize("UTC").dt.tz_convert(zone)
-    return given
-
-
 def _coordinates(points: Any, mark: Any = None) -> tuple[Table, list[pd.Series], list[str] | None]:
     """The columns of coordinates, which are all but the one that `mark` names, and their names if they have any."""
-    points = _with_zones(points)
     if _is_frame(points):
         table = Table(points, "points")
         names = [name for name in table.names if not (isinstance(mark, str) and name == mark.strip())]

@@ -20,6 +20,9 @@ def _as_series(values: Any) -> pd.Series:
     column = nw.from_native(values, series_only=True, pass_through=True)
     if not isinstance(column, nw.Series):
         return pd.Series(values if isinstance(values, list | pd.api.extensions.ExtensionArray) else np.asarray(values))
+    if zone := getattr(column.dtype, "time_zone", None):  # NumPy has no zones
+        instants = pd.Series(column.dt.convert_time_zone("UTC").to_numpy(), name=column.name)
+        return instants.dt.tz_localize("UTC").dt.tz_convert(zone)
     series = pd.Series(column.to_numpy(), name=column.name)
     if isinstance(column.dtype, nw.Enum):
         return series.astype(pd.CategoricalDtype(column.dtype.categories, ordered=True))

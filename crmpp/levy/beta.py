@@ -207,10 +207,19 @@ class RelativeBetaProcess(BetaProcess):
     At an event time that subject has the risk of one of the dead or, with probability 1/3, their mean risk. At other
     times it has the mean risk of those at risk. So the prior does not pull on the coefficients, whose likelihood is
     Cox's, and under ties that of grouped times. Its base describes the whole sample, not a subject whose log risk is 0.
+
+    Args:
+        concentration: How many subjects the prior is worth between the event times. Above 1, it keeps intervals open
+            where rare events have not yet been seen.
+
+    Example:
+        ```python
+        NeutralToTheRight(levy.RelativeBetaProcess(), dist.Exponential(crude_rate), data, log_risk=X @ beta)
+        ```
     """
 
-    def __init__(self) -> None:
-        super().__init__(1.0, 1.0)
+    def __init__(self, concentration: Numeric = 1.0) -> None:
+        super().__init__(1.0, concentration)
 
 
 @pytree

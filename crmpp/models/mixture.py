@@ -3,6 +3,7 @@
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
@@ -40,6 +41,11 @@ class HazardRows:
     count: Host | None = None
     mark: Host | None = None
     offset: Host | None = None
+
+    @property
+    def member(self) -> Host:
+        """Each row's group, also where there is only one."""
+        return np.zeros(len(self.time), int) if self.group is None else self.group
 
     @property
     def value(self) -> Array:

@@ -29,7 +29,7 @@ class Regression:
     stretch: Numeric
     causes: int = static()
     clusters: int = static()
-    root: Host | None = None
+    root: Host | None
 
     def linear_predictor(self, beta: Array) -> Array:
         """Shaped (cause, row)."""
@@ -41,12 +41,11 @@ class Regression:
 
     def coefficient_prior(self, scale: Numeric | None) -> dist.Distribution:
         """The law of the site `beta`: the default, or that with independent coefficients of this scale for each s.d."""
-        assert self.x is not None
+        assert self.x is not None and self.root is not None
         shape = self.causes, self.x.shape[1]
         if scale is None:
             return dist.Normal(0.0, WHITE_SCALE * self.stretch).expand(shape).to_event(2)
-        root = jnp.eye(shape[1]) if self.root is None else self.root
-        factors = root * jnp.broadcast_to(scale * self.stretch, shape)[:, None]
+        factors = self.root * jnp.broadcast_to(scale * self.stretch, shape)[:, None]
         return dist.MultivariateNormal(scale_tril=factors).to_event(1)
 
     def sample_log_risk(self, prior: SurvivalPrior | MixturePrior) -> Array | None:

@@ -99,7 +99,7 @@ def test_gibbs_cells_and_atoms_agree():
 
 @pytest.mark.long
 def test_default_sampler_agrees_with_gibbs_on_exact_times(monkeypatch):
-    """The default shares events out to nodes and alternates its updates. Gibbs does neither."""
+    """The default shares events out to nodes, which Gibbs does not."""
     monkeypatch.setattr(nodes, "FEWEST_NODES", 64)
     options = VETERAN | {"covariates": "karno", "chains": 2, "draws": 1500}
     default, exact = crmpp.fit_hazard(**options), crmpp.fit_hazard(**options, method="gibbs")

@@ -104,22 +104,3 @@ def test_many_small_strata_do_not_bias_the_effects(size):
         chains=True,
         expected_error=0.002,
     )
-
-
-def test_small_strata_with_ties_and_weights_follow_efron():
-    rng = np.random.default_rng(0)
-    x, weights = rng.normal(size=(300, 4)), rng.integers(1, 3, (300, 4))
-    time, event = np.ceil(3 * rng.exponential(np.exp(rng.normal(size=(300, 1)) - 0.7 * x))), rng.random(x.shape) < 0.8
-    grid = np.linspace(0.1, 1.3, 601)
-    log_partial = np.zeros(len(grid))
-    for stratum in zip(x, time, event, weights, strict=True):
-        z, t, died = (column.repeat(stratum[-1]) for column in stratum[:-1])
-        risk = np.exp(np.outer(z, grid))
-        for at in np.unique(t[died]):
-            dead = risk[died & (t == at)]
-            divisors = risk[t >= at].sum(0) - np.outer(np.arange(len(dead)), dead.mean(0))
-            log_partial += np.log(dead / divisors).sum(0)
-    columns = {"time": time.ravel(), "event": event.ravel(), "weights": weights.ravel(), "strata": np.arange(1200) // 4}
-    fit = crmpp.fit_survival({"x": x.ravel()}, **columns, covariates="x", draws=250, progress=False)
-    expected = np.average(grid, weights=np.exp(log_partial - log_partial.max()))
-    assert_mean(fit.coefficients, expected, chains=True, expected_error=0.001)

@@ -55,7 +55,8 @@ def test_forest(cox, ax):
 def test_checks_and_prior_against_posterior(smooth, ax):
     assert len(smooth.plot("check", ax=ax).lines) == 61
     prior = crmpp.fit_hazard(**OPTIONS, covariates="karno + celltype", prior_only=True, draws=200)
-    assert prior.coefficients.sel(term="karno").std() == pytest.approx(2.5 / OPTIONS["data"].karno.std(), rel=0.1)
+    log_risks = prior.coefficients.values @ prior.sample.x.T
+    assert log_risks.var(-1).mean() == pytest.approx(5.0**2 * prior.coefficients.sizes["term"], rel=0.25)
     assert len(crmpp.plot_prior_posterior(prior.survival([1, 100]), smooth.survival([1, 100])).lines) == 2
     assert len(crmpp.plot_prior_posterior(prior.rmst(100), smooth.rmst(100)).patches) == 100
 

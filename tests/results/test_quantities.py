@@ -148,7 +148,7 @@ def test_unconverged_chains_sample_further_and_then_say_so(monkeypatch):
     fit = crmpp.fit_hazard(**options)
     assert fit.notes["thinning"] == 2
     assert fit.coefficients.shape == (4, 1000, 4)
-    fit.posterior["coefficients"] += xr.DataArray([0, 0, 0, 1.0], dims="chain")
+    fit.posterior = fit.posterior + xr.DataArray([0, 0, 0, 1.0], dims="chain")
     with pytest.warns(crmpp.ConvergenceWarning, match="have not converged"):
         fit.check()
     assert "have not converged" in repr(fit)

@@ -70,7 +70,7 @@ class _Smooth:
         if self.method != "auto":
             run = sample_by(self.method, hazard_model, inputs, settings, problem.events, watch)
         elif subjects.upper is None and subjects.count is None:
-            run = run_guided(OnNodes(), bin_rows(inputs, problem.layout.group), inputs, settings, watch)
+            run = run_guided(OnNodes(), bin_rows(inputs), inputs, settings, watch)
         else:
             run = run_guided(OnRows(), inputs, inputs, settings, watch)
         return run._replace(notes={"method": "hmc"} | notes | run.notes)
@@ -90,26 +90,24 @@ class _Smooth:
         def watch(sites: dict[str, Host]) -> Host:
             return build(Run(sites, {}, {})).monitored()
 
-        rows = hazard_rows(layout, self.warp.is_wide)
-        return build(self._sample(rows, layout.regression(centres), problem.prior, problem.settings, watch))
+        rows, regression = hazard_rows(layout, layout.regression(centres), self.warp.is_wide)
+        return build(self._sample(rows, regression, problem.prior, problem.settings, watch))
 
     def fit_in_stages(self) -> SurvivalFit:
         problem, layout, settings = self.problem, self.problem.layout, self.problem.settings
         effects = profiled.sample_by_risk_sets(problem, self.method)
         sample = problem.sample(effects)
-        rows = hazard_rows(layout, self.warp.is_wide, sample.mean_log_risks())
+        known = Regression(None, None, 1.0, layout.causes, 0, None)
+        rows, known = hazard_rows(layout, known, self.warp.is_wide, sample.mean_log_risks())
         no_effects = Sample(problem.subjects, Effects(sample.effects.coefficients[:, :0]))
         unlabelled = labelled(Run({}, {}, {}), settings, {}, {}, {})
 
         def watch(sites: dict[str, Host]) -> Host:
             return SurvivalFit(*unlabelled, no_effects, self._baseline(flat(sites["_mixture"]))).monitored()
 
-        regression = Regression(None, None, 1.0, layout.causes, 0, None)
-        curve = self._sample(
-            rows, regression, MixturePrior(), settings._replace(seed=settings.seed + _SECOND_STAGE), watch
-        )
+        curve = self._sample(rows, known, MixturePrior(), settings._replace(seed=settings.seed + _SECOND_STAGE), watch)
         log_weights = flat(curve.sites["_mixture"])
-        changes = profiled.log_risk_changes(problem, sample, rows, self._baseline(log_weights), self.warp.edges())
+        changes = profiled.log_risk_changes(sample, self._baseline(log_weights), self.warp.edges())
         return problem.result(
             profiled.joined(effects, curve), self._baseline(log_weights - changes.reshape(log_weights.shape))
         )

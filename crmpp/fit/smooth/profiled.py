@@ -15,10 +15,9 @@ from crmpp.fit.hazard_problem import HazardProblem
 from crmpp.fit.neutral_inputs import neutral_inputs
 from crmpp.fit.priors import read_prior
 from crmpp.infer.chains import Run
-from crmpp.models.mixture import HazardRows
 from crmpp.models.priors import MixturePrior, SurvivalPrior, is_program, settle
 from crmpp.numerics.arrays import Host
-from crmpp.results.survival.at_risk import depths_of_periods
+from crmpp.results.survival.at_risk import ends_within_periods
 from crmpp.results.survival.risk_totals import Spans, fill_empty, total_risks
 from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.smooth import MixtureBaseline
@@ -48,25 +47,17 @@ def _share_exposed(depth: Host) -> Host:
     return (depth / -np.expm1(-depth) - 1) / np.expm1(depth)
 
 
-def log_risk_changes(
-    problem: HazardProblem, sample: Sample, rows: HazardRows, baseline: MixtureBaseline, edges: Host
-) -> Host:
-    """The log of each draw's total risk between the `edges`, over that at the mean, shaped (draw, group, cell)."""
-    subjects, causes = problem.subjects, problem.layout.causes
-    lower, upper = (times.reshape(causes, -1) for times in (rows.time, rows.time if rows.upper is None else rows.upper))
-    changes = []
-    for cause in range(causes):
-        for own in sample.rows_by_stratum:
-            ends = lower[cause, own]
-            if (within := upper[cause, own] > ends).any():
-                low, high = ends[within], upper[cause, own[within]]
-                depth = depths_of_periods(sample, baseline, own[within], low, high)[:, cause]
-                ends[within] += _share_exposed(depth) * (high - low)
-            spans = Spans.in_time(subjects.start[own], ends, subjects.weights[own], edges)
-            at_mean = spans.totals(np.exp(sample.mean_log_risks(own)[:, cause]))
-            ratios = total_risks(sample, own, spans, cause) / np.maximum(at_mean, 1e-300)
-            changes.append(np.log(fill_empty(ratios, at_mean == 0)) if at_mean.any() else np.zeros(ratios.shape))
-    return np.stack(changes, 1)
+def log_risk_changes(sample: Sample, baseline: MixtureBaseline, edges: Host) -> Host:
+    """The log of each draw's total risk between `edges`, over that at the mean, by (draw, cause, stratum, cell)."""
+    subjects, ends = sample.subjects, ends_within_periods(sample, baseline, _share_exposed)
+    changes = np.zeros((len(sample.effects), len(baseline.measures[0]), subjects.num_strata, len(edges) - 1))
+    for stratum, rows in enumerate(sample.rows_by_stratum):
+        spans = Spans.in_time(subjects.start[rows], ends[rows], subjects.weights[rows], edges)
+        for cause, at_mean in enumerate(spans.totals(np.exp(sample.mean_log_risks(rows))).T):
+            if at_mean.any():
+                ratios = total_risks(sample, rows, spans, cause) / np.maximum(at_mean, 1e-300)
+                changes[:, cause, stratum] = np.log(fill_empty(ratios, at_mean == 0))
+    return changes
 
 
 def joined(effects: Run, curve: Run) -> Run:

@@ -143,7 +143,7 @@ class NeutralToTheRight(WholeSampleLaw):
         fixed_key, free_key, mark_key = jax.random.split(key, 3)
         sets, (at_risk, path) = self.data.risk_sets, self._risks()
         free = sample_free_part(free_key, self.prior, sets, path, counted("num_jumps", num_jumps), remainder)
-        fixed = sample_fixed(fixed_key, self.prior, self.data, at_risk, self.log_risk)
+        fixed = sample_fixed(fixed_key, self.prior.at_events, self.data, at_risk, self.log_risk)
         return HazardPath(fixed, free, self.sample_marks(mark_key, free.times.shape))
 
     def sample_prior(self, key: Array, num_jumps: int = 64) -> HazardPath:
@@ -172,7 +172,7 @@ def _log_marginal(law: NeutralToTheRight, data: SurvivalData, knot_risk: Array |
     if knot_risk is None:
         knot_risk = RiskPath.of(prior, data.risk_sets, at_risk, log_risk is not None).total
     exposure = prior.exposure(data.risk_sets, knot_risk)
-    total = log_rates.sum() + log_fixed_integrals(prior, data, at_risk, log_risk) - exposure
+    total = log_rates.sum() + log_fixed_integrals(prior.at_events, data, at_risk, log_risk) - exposure
     if atoms is None or law.marks is None:
         return total
     marks = jnp.where(atoms.count[:, None] > 0, atoms.mark, atoms.distinct[0]).reshape(-1, *law.marks.shape())

@@ -11,7 +11,7 @@ from jax import Array, lax
 from crmpp.levy import BetaStacyProcess, Levy, RelativeBetaProcess
 from crmpp.levy.local import LocalLevy, levy_at
 from crmpp.numerics import laws
-from crmpp.numerics.arrays import Numeric, leading, pytree, real, static
+from crmpp.numerics.arrays import Numeric, leading, pytree, real, replaced, static
 from crmpp.numerics.prefix import prefix_sum, signed_prefix_sum
 from crmpp.observations.deaths import EventTimes
 from crmpp.observations.risk_sets import RiskSets
@@ -28,6 +28,11 @@ class HazardPrior:
     @property
     def is_relative(self) -> bool:
         return isinstance(self.levy, RelativeBetaProcess)
+
+    @property
+    def at_events(self) -> "HazardPrior":
+        """The prior as it stands at the event times."""
+        return replaced(self, levy=RelativeBetaProcess()) if self.is_relative else self
 
     def _base(self, stratum: Numeric) -> dist.Distribution:
         return laws.take_batch(self.base, jnp.asarray(stratum), (self.num_strata,))

@@ -3,6 +3,7 @@
 Its curves are what Kaplan-Meier's and Nelson-Aalen's estimates see in rows with delayed entry or changing covariates.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 _CELLS_BY_EVENTS, _CELLS_BY_TIME = 64, 16
 
 
-def share_survived(depth: Host) -> Host:
+def _share_survived(depth: Host) -> Host:
     """The mean share of a period lived by one who dies in it, when the hazard over the whole period is `depth`."""
     depth = np.clip(depth, 1e-6, None)
     return 1 / depth - 1 / np.expm1(np.minimum(depth, 500))
@@ -74,24 +75,30 @@ class _AtRiskMixture(MixtureBaseline):
         return np.append(super().nodes(stratum), self.edges[stratum])[None]
 
 
-def depths_of_periods(sample: "Sample", baseline: MixtureBaseline, rows: Host, lower: Host, upper: Host) -> Host:
-    """The hazard of some rows of one stratum from `lower` to `upper`, for typical draws, shaped (row, cause)."""
-    some = baseline.subset(slice(0, None, max(1, len(sample.effects) // 64)))
-    times, which = np.unique(np.append(lower, upper), return_inverse=True)
-    before, after = np.split(some.cumulative(times, sample.subjects.stratum[rows[0]]).mean(0)[which], 2)
-    return np.exp(sample.mean_log_risks(rows)) * (after - before)
+def ends_within_periods(sample: "Sample", baseline: MixtureBaseline, share: Callable[[Host], Host]) -> Host:
+    """When each row ends. One whose event lies in a period lives a `share` of it, given its typical hazard over it."""
+    (lower, upper), some = (
+        event_bounds(sample.subjects),
+        baseline.subset(slice(0, None, max(1, len(sample.effects) // 64))),
+    )
+    ends = lower.copy()
+    for stratum, rows in enumerate(sample.rows_by_stratum):
+        if len(rows := rows[upper[rows] > lower[rows]]):
+            times, which = np.unique(np.append(lower[rows], upper[rows]), return_inverse=True)
+            before, after = np.split(some.cumulative(times, stratum).mean(0)[which], 2)
+            depth = (np.exp(sample.mean_log_risks(rows)) * (after - before)).sum(1)
+            ends[rows] += share(depth) * (upper[rows] - lower[rows])
+    return ends
 
 
 def _mixture_at_risk(sample: "Sample", baseline: MixtureBaseline) -> _AtRiskMixture:
-    (lower, upper), result = event_bounds(sample.subjects), _AtRiskMixture(**vars(baseline))
+    ends, result = ends_within_periods(sample, baseline, _share_survived), _AtRiskMixture(**vars(baseline))
     for rows, causes in zip(sample.rows_by_stratum, baseline.measures, strict=True):
-        ends, edges = lower[rows], _edges(sample, rows)
-        if (within := upper[rows] > ends).any():
-            some = rows[within]
-            depth = depths_of_periods(sample, baseline, some, lower[some], upper[some]).sum(1)
-            ends[within] += share_survived(depth) * (upper - lower)[some]
+        edges = _edges(sample, rows)
         result.edges.append(edges)
-        result.mean_risks.append(np.stack([_mean_risks(sample, rows, ends, edges, k) for k in range(len(causes))], -1))
+        result.mean_risks.append(
+            np.stack([_mean_risks(sample, rows, ends[rows], edges, k) for k in range(len(causes))], -1)
+        )
     return result
 
 
@@ -120,7 +127,7 @@ def _jump_risks(sample: "Sample", rows: Host, measure: StepMeasure, cause: int, 
 
     # Of several who die at one time, only the last is at risk for the whole jump.
     def unlived(depth: Host) -> Host:
-        return ends_there * (1 - is_own / own[last]) * (1 - share_survived(depth)) * part[last]
+        return ends_there * (1 - is_own / own[last]) * (1 - _share_survived(depth)) * part[last]
 
     crude = np.log1p(own / (number - ending + 0.5))
     start, end, blocks = clock[entered], clock[left], block[-1] + 1

@@ -44,6 +44,7 @@ class _Stratum:
 
     def cumulative_hazard(self, times: Host, classes: Classes | None) -> Host:
         def term(each: Stretches) -> Host:
+            each = each._replace(rise=np.maximum(each.rise, 0))  # rounding can leave an empty stretch below 0
             before, drop = self._log_alive(each.start), weighted(self.risks, each.rise)
             before -= logsumexp(before, 1, keepdims=True)
             leaving = self._by_class(np.exp(before) * mean_decay(drop), each.rise)
@@ -52,7 +53,8 @@ class _Stratum:
             if (left > 0.5).any():
                 rise = np.where(left > 0.5, -logsumexp(before - drop, 1), rise)
             # The part of a rise that comes in one jump counts as 1 - e^-rise.
-            abrupt = each.jump.sum(-1) / np.maximum(each.rise.sum(-1), 1e-300)
+            whole = np.maximum(each.rise.sum(-1), 1e-300)
+            abrupt = np.clip(each.jump.sum(-1), 0, whole) / whole
             return leaving * (rise * mean_decay(abrupt * rise) / np.maximum(left, 1e-300))[:, None]
 
         return Segments(self.baseline, self.stratum, times, classes).total(term)
