@@ -74,7 +74,7 @@ def program(kind, rows):
         if kind == "neutral":
             numpyro.sample(
                 "y",
-                NeutralToTheRight(crmpp.levy.BetaProcess(1.0, 1.0), dist.Exponential(5.0), data, log_risk),
+                NeutralToTheRight(crmpp.levy.RelativeBetaProcess(), dist.Exponential(5.0), data, log_risk),
                 obs=data.values,
             )
         else:

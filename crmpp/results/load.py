@@ -18,7 +18,8 @@ from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.smooth import MixtureBaseline
 from crmpp.results.survival.steps import StepBaseline, StepMeasure
 
-# These classes' names and fields are the file format. Changing one needs a new version and a migration.
+# These classes' names and fields are the file format. A change needs a new version and, unless it adds a field with
+# a default, a migration.
 _CLASSES: list[type] = [
     SurvivalFit, Sample, Subjects, Design, Categories, Effects, StepBaseline, StepMeasure, MixtureBaseline,
     IntensityFit, Pattern, Region, Grid, MixtureDraws,
