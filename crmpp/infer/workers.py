@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -30,6 +31,15 @@ def key_data(seed: int, stream: int, count: int) -> Host:
 
 def as_key(data: Array) -> Array:
     return jax.random.wrap_key_data(data, impl=_GENERATOR)
+
+
+def _partitioner() -> AbstractContextManager[None]:
+    """Before JAX 0.12.2, the default partitioner cannot compile Philox's multiplication for several devices."""
+    if jax.__version_info__ >= (0, 12, 2):
+        return nullcontext()
+    from jax._src.config import use_shardy_partitioner
+
+    return use_shardy_partitioner(False)
 
 
 def cores() -> int:
@@ -142,7 +152,8 @@ class Workers:
     def _run(self, function: Callable[..., Any], rounds: int, shared: Any, batch: Any) -> Any:
         if self.mesh is None:
             return jax.tree.map(np.asarray, _mapped(function, None, rounds, shared, batch))
-        result = _mapped(function, self.mesh, rounds, shared, self._place(batch, "draws"))
+        with _partitioner():
+            result = _mapped(function, self.mesh, rounds, shared, self._place(batch, "draws"))
         return jax.tree.map(np.asarray, multihost_utils.process_allgather(result, tiled=True))
 
     def blank_result(self, function: Callable[..., Any], shared: Any, example: Any) -> Any:
