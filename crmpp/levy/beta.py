@@ -63,12 +63,16 @@ class BetaFamily(Levy):
         return real(self.concentration) + self.discount
 
     @property
-    def _log_scale(self) -> Array:
-        c, discount = real(self.concentration), self.discount
-        log_scale = jnp.log(self.mass * c)
+    def _log_scale_per_decay(self) -> Array:
+        """log [mass · Γ(1+c) / (Γ(1-σ) Γ(1+c+σ))], whose terms stay small however small c is."""
+        log_mass, discount = jnp.log(real(self.mass)), self.discount
         if is_static_zero(discount):
-            return log_scale
-        return log_scale - gammaln(1 - real(discount)) - special.log_rising(c, discount)
+            return log_mass
+        return log_mass - gammaln(1 - real(discount)) - special.log_rising(1 + real(self.concentration), discount)
+
+    @property
+    def _log_scale(self) -> Array:
+        return self._log_scale_per_decay + jnp.log(self._decay)
 
     @property
     def near_gamma(self) -> NearGamma:
@@ -86,10 +90,11 @@ class BetaFamily(Levy):
         small = x < switch
         at = jnp.where(small, switch, x)
         fraction = incomplete.continued_fraction(discount, 1 / b, jnp.exp(-at) / b)
-        log_upper = jnp.log(fraction / b) - b * softplus(at) - log_sigmoid(at)
+        # The integrals are taken times b, since log b and log 1/b would cancel.
+        log_upper = jnp.log(fraction) - b * softplus(at) - log_sigmoid(at)
         depth = jnp.where(small, log_sigmoid(switch) - log_sigmoid(x), 0.0)
-        lower = incomplete.series_from_switch(discount, 1 / b, jnp.where(small, jnp.exp(log_upper), 1.0), depth)
-        log_tail = self._log_scale - discount * log_sigmoid(x) + jnp.where(small, jnp.log(lower), log_upper)
+        lower = b * incomplete.series_from_switch(discount, 1 / b, jnp.where(small, jnp.exp(log_upper) / b, 1.0), depth)
+        log_tail = self._log_scale_per_decay - discount * log_sigmoid(x) + jnp.where(small, jnp.log(lower), log_upper)
         return jnp.where(jnp.isinf(x), -x, log_tail)
 
     def propose_increment(self, log_xi: Array) -> tuple[Array, Array]:
