@@ -33,7 +33,8 @@ def _free_compiled_code():
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
     """These modules compile much and run little, so optimising their code would take longer than it saves."""
-    quick = "levy", "likelihoods", "measures", "shrinkage", "infer.test_gibbs", "results.test_input", "test_contract"
+    quick = "levy", "likelihoods", "measures", "shrinkage", "results.test_input", "test_contract"
+    quick += "infer", "numerics", "results.test_arviz"
     jax.config.update(
         "jax_disable_most_optimizations", request.module.__name__.removeprefix("tests.").startswith(quick)
     )

@@ -54,6 +54,18 @@ def run_mcmc(kernel, *args, warmup=400, samples=2000, seed=0, **options):
     return jax.tree.map(np.asarray, jax.jit(run)(jax.random.key(seed)))
 
 
+def finished_mcmc(kernel, *args, warmup, samples, **keywords):
+    """The `MCMC` object itself, after a run that was compiled as a whole."""
+    mcmc = MCMC(kernel, num_warmup=warmup, num_samples=samples, progress_bar=False)
+
+    def run(key):
+        mcmc.run(key, *args, **keywords)
+        return mcmc._states, mcmc.last_state
+
+    mcmc._states, mcmc._last_state = jax.jit(run)(jax.random.key(0))
+    return mcmc
+
+
 def some_long(cases, *kept):
     """The cases as parameters, of which all but `kept` are left to the long run."""
     return [

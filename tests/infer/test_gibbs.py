@@ -2,6 +2,7 @@
 
 import pickle
 
+import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +16,7 @@ import crmpp
 from crmpp import kernels, levy
 from crmpp.distributions import MixtureHazard, PanelCounts, PoissonProcess
 from crmpp.infer import MixtureGibbs
-from tests.support import assert_mean, run_mcmc, some_long, standard_error
+from tests.support import assert_mean, finished_mcmc, run_mcmc, some_long, standard_error
 
 TIME = np.array([0.11, 0.23, 0.3, 0.42, 0.55, 0.62, 0.8, 0.95])
 EVENT = np.array([1, 1, 1, 0, 1, 1, 0, 1])
@@ -202,6 +203,8 @@ def test_every_chain_method(chain_method, float32):
     if chain_method == "vectorized":
         replayed = Predictive(gibbs.model, mcmc.get_samples(), return_sites=["moments"])(jax.random.key(1))
         np.testing.assert_allclose(replayed["moments"], mcmc.get_samples()["moments"], rtol=1e-4)
+        assert not az.from_numpyro(mcmc).sample_stats["diverging"].any()
+        np.testing.assert_allclose(crmpp.fit_from_mcmc(mcmc).hazard(AT), samples["moments"][..., :3], rtol=1e-4)
 
 
 def test_kernel_pickles():
@@ -209,11 +212,12 @@ def test_kernel_pickles():
 
 
 def test_running_out_of_clusters_is_reported():
-    samples, fields = run_mcmc(
-        MixtureGibbs(censored_model(kernels.Gaussian(0.2), levy.GammaProcess(50.0)), max_clusters=2), samples=20
-    )
-    assert fields["overflow"].all()
-    assert np.isnan(samples["moments"]).all()
+    cramped = MixtureGibbs(censored_model(kernels.Gaussian(0.2), levy.GammaProcess(50.0)), max_clusters=2)
+    mcmc = finished_mcmc(cramped, warmup=400, samples=20)
+    assert np.all(mcmc.get_extra_fields()["overflow"])
+    assert np.isnan(mcmc.get_samples()["moments"]).all()
+    with pytest.raises(ValueError, match="Raise max_clusters"):
+        crmpp.fit_from_mcmc(mcmc)
 
 
 def test_other_uses_of_the_measure_are_refused():

@@ -18,6 +18,7 @@ from crmpp import kernels, levy, shrinkage
 from crmpp.distributions import MixtureHazard, NegativeBinomialProcess, NeutralToTheRight, PanelCounts, PoissonProcess
 from crmpp.infer import LaplaceMetropolis
 from crmpp.infer.finished import read_mcmc
+from tests.support import finished_mcmc
 
 TIME, X = np.array([3.0, 4, 5, 6]), np.array([1.0, -1, 0.5, 2])
 KEPT, DATA = np.array([True, True, False, True]), crmpp.SurvivalData(TIME)
@@ -191,6 +192,15 @@ def test_a_site_outside_the_risk_is_no_coefficient(report):
     assert list(fit.posterior) == ["beta"]
 
 
+@pytest.mark.long
+def test_a_chain_that_never_moved_has_not_converged(report, finished):
+    """The baseline is drawn afresh for each draw, so the curves mix well."""
+    mcmc = copy.copy(finished[1])
+    mcmc._states = mcmc._states | {"z": {"beta": np.ones((1, 400))}}
+    with pytest.warns(crmpp.ConvergenceWarning, match="not converged"):
+        report(one_site(lambda beta: neutral(), DATA.values), mcmc=mcmc)
+
+
 def test_divergences_inside_gibbs_blocks_are_counted_or_asked_for():
     def model():
         sample("coin", dist.Bernoulli(0.5))
@@ -198,8 +208,7 @@ def test_divergences_inside_gibbs_blocks_are_counted_or_asked_for():
 
     inner = HMC(model, step_size=0.5, num_steps=3, trajectory_length=None, adapt_step_size=False)
     kernel = HMCGibbs(inner, lambda rng_key, gibbs_sites, hmc_sites: gibbs_sites, ["coin"])
-    mcmc = MCMC(kernel, num_warmup=0, num_samples=100, progress_bar=False)
-    mcmc.run(KEY, extra_fields=("block_states.1.diverging",))
+    mcmc = finished_mcmc(kernel, warmup=0, samples=100, extra_fields=("block_states.1.diverging",))
     notes, recorded = read_mcmc(mcmc).notes, mcmc._states.pop("block_states.1.diverging")
     assert (notes["divergences"], notes["inaccuracies"]) == (recorded.sum(), []) != (0, [])
     assert "extra_fields=('block_states.1.diverging',)" in read_mcmc(mcmc).notes["inaccuracies"][0]

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -30,15 +31,10 @@ print(json.dumps([len(jax.devices()), *summaries(jax.devices())]))
 
 
 def summaries(devices):
-    cox = crmpp.fit_survival(
-        time=np.arange(1.0, 41),
-        event=True,
-        data={"x": np.sin(np.arange(40))},
-        covariates="x",
-        draws=100,
-        devices=devices,
-    )
-    smooth = crmpp.fit_hazard(**VETERAN, draws=300, devices=devices)
+    """The other tests here make the same fits, so that they compile once."""
+    options = VETERAN | {"covariates": "karno", "draws": 300, "devices": devices}
+    cox = crmpp.fit_survival(**options, prior=crmpp.SurvivalPrior(coefficient_scale=2.0))
+    smooth = crmpp.fit_hazard(**options, prior=crmpp.MixturePrior(coefficient_scale=2.0))
     return cox.survival(10).values.ravel().tolist(), smooth.summary()[["mean", "sd", "ess"]].values.T.tolist()
 
 
@@ -50,14 +46,16 @@ def test_devices_give_the_single_device_posterior(processes):
     options = {
         "stdout": subprocess.PIPE,
         "cwd": Path(__file__).parents[2],
-        "env": os.environ | {"JAX_PLATFORMS": "cpu"},
+        "env": os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
     }
-    runs = [subprocess.Popen([sys.executable, "-c", SCRIPT, port, str(index)], **options) for index in range(processes)]
-    try:
+    with ExitStack() as stack:
+        runs = []
+        for index in range(processes):
+            runs.append(
+                stack.enter_context(subprocess.Popen([sys.executable, "-c", SCRIPT, port, str(index)], **options))
+            )
+            stack.callback(runs[-1].kill)  # before the context waits for it, and closes its pipe
         outputs = [json.loads(run.communicate(timeout=300)[0].splitlines()[-1]) for run in runs]
-    finally:
-        for run in runs:
-            run.kill()
     draws, (mean, sd, ess) = summaries(None)
     for devices, their_draws, (their_mean, _, their_ess) in outputs:
         assert devices == (4 if processes == 1 else 2)
@@ -109,5 +107,5 @@ def test_ctrl_c_stops_a_long_fit(monkeypatch, request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     monkeypatch.setattr(chains._Chains, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        crmpp.fit_hazard(**VETERAN, covariates="karno", draws=200_000)
+        crmpp.fit_hazard(**VETERAN, covariates="karno", draws=200_000, prior=crmpp.MixturePrior(coefficient_scale=2.0))
     assert seen[0].done < 20_000

@@ -1,21 +1,21 @@
-"""One example of each family, beside its density written out for mpmath."""
+"""One example of each family, beside its density written out in NumPy."""
 
 import jax.numpy as jnp
-import mpmath as mp
+import numpy as np
+from scipy.special import gamma
 
 from crmpp import levy
 
 
 def gamma_density(mass, discount, rate):
     """Per unit of x = log v."""
-    return lambda x: mass * mp.exp(-discount * x - rate * mp.exp(x)) / mp.gamma(1 - mp.mpf(discount))
+    return lambda x: mass * np.exp(-discount * x - rate * np.exp(x)) / gamma(1 - discount)
 
 
 def beta_density(mass, discount, c):
     """Per unit of x = logit v."""
-    discount, c = mp.mpf(discount), mp.mpf(c)
-    scale = mass * mp.gamma(1 + c) / mp.gamma(1 - discount) / mp.gamma(c + discount)
-    return lambda x: scale * (1 + mp.exp(-x)) ** discount * (1 + mp.exp(x)) ** -(c + discount)
+    scale = mass * gamma(1 + c) / gamma(1 - discount) / gamma(c + discount)
+    return lambda x: scale * (1 + np.exp(-x)) ** discount * (1 + np.exp(x)) ** -(c + discount)
 
 
 def two_scales(v, rate):
@@ -35,23 +35,25 @@ FAMILIES = {
     "stable-beta": (lambda: levy.StableBetaProcess(1.5, 0.4, 0.7), beta_density(1.5, 0.4, 0.7)),
     "custom": (
         lambda: levy.CustomProcess(two_scales, params=(3.0,)),
-        lambda x: (mp.exp(-3 * mp.exp(x)) + mp.exp(-mp.exp(x) / 5) / 10) * mp.exp(-0.3 * x),
+        lambda x: (np.exp(-3 * np.exp(x)) + np.exp(-np.exp(x) / 5) / 10) * np.exp(-0.3 * x),
     ),
     "custom unit": (
         lambda: levy.CustomProcess(unit_shape, "unit", params=(2.5,)),
-        lambda x: (1 + 1 / (1 + mp.exp(-x))) * (1 + mp.exp(x)) ** -2.5,
+        lambda x: (1 + 1 / (1 + np.exp(-x))) * (1 + np.exp(x)) ** -2.5,
     ),
 }
 
 
 def size(process, x):
-    return 1 / (1 + mp.exp(-x)) if process.on_unit_interval else mp.exp(x)
+    return 1 / (1 + np.exp(-x)) if process.on_unit_interval else np.exp(x)
 
 
 def increment(process, x):
-    return mp.log1p(mp.exp(x)) if process.on_unit_interval else mp.exp(x)
+    return np.log1p(np.exp(x)) if process.on_unit_interval else np.exp(x)
 
 
 def integral(function, low=-400, high=60):
-    points = [low, *(p for p in (-100, -30, -10, -4, -1, 1, 2, 4, 7, 15) if low < p < high), high]
-    return float(mp.quad(function, points))
+    """By a Gauss-Legendre rule on panels a quarter wide, across which these densities are nearly polynomials."""
+    edges, (nodes, weights) = np.linspace(low, high, int(4 * (high - low)) + 1), np.polynomial.legendre.leggauss(16)
+    half = np.diff(edges)[:, None] / 2
+    return float((half * weights * function(edges[:-1, None] + half * (nodes + 1))).sum())

@@ -1,6 +1,5 @@
 import jax
 import jax.numpy as jnp
-import mpmath as mp
 import numpy as np
 import pytest
 from scipy import stats
@@ -9,45 +8,69 @@ from crmpp import levy
 from tests.levy.families import FAMILIES, increment, integral, size
 from tests.support import assert_mean, some_long
 
+ARGUMENTS, LEVELS = [1e-6, 2.5, 1e4], [-5.0, 1.0]
+
+
+@jax.jit
+def methods(process, tilt):
+    process = process if tilt is None else process.tilt(tilt)
+    return {
+        "density": jnp.exp(process.log_density(-0.7)),
+        "tail": jnp.exp(process.log_tail(-2.0)),
+        "exponents": process.laplace_exponent(jnp.array(ARGUMENTS)),
+        "below": jnp.stack(process.moments_below(jnp.array(LEVELS))),
+        "moment": jnp.exp(process.log_moment(2.5)),
+    }
+
 
 @pytest.mark.parametrize("name", some_long(FAMILIES, "gamma", "generalized gamma", "beta", "stable-beta", "custom"))
 def test_methods_match_quadrature(name, precision):
     make, untilted = FAMILIES[name]
-    close = {"rel": 1e-7 if precision == "float64" else 1e-4}
+    process = make()
+
+    def exact(tilt):
+        def density(x):
+            return untilted(x) * np.exp(-tilt * increment(process, x))
+
+        def moment(n, high=60):
+            return integral(lambda x: size(process, x) ** n * density(x), high=high)
+
+        def exponent(u):
+            return integral(lambda x: -np.expm1(-u * increment(process, x)) * density(x))
+
+        return {
+            "density": density(-0.7),
+            "tail": integral(density, low=-2),
+            "exponents": [exponent(u) for u in ARGUMENTS],
+            "below": [[moment(n, level) for level in LEVELS] for n in (1, 2)],
+            "moment": np.inf if name == "stable" and not tilt else moment(2.5),
+        }
+
     for tilt in (0.0, 4.0):
-        process = make().tilt(tilt) if tilt else make()
-
-        def density(x, process=process, tilt=tilt):
-            return untilted(x) * mp.exp(-tilt * increment(process, x))
-
-        assert np.exp(process.log_density(-0.7)) == pytest.approx(float(density(-0.7)), **close)
-        assert np.exp(process.log_tail(-2.0)) == pytest.approx(integral(density, low=-2), **close)
-        for u in (1e-6, 2.5, 1e4):
-            exact = integral(lambda x, p=process, u=u: u**-1 * -mp.expm1(-u * increment(p, x)) * density(x))
-            assert process.laplace_exponent(u) == pytest.approx(u * exact, **close)
-        for level in (-5.0, 1.0):
-            exact = [integral(lambda x, p=process, n=n: size(p, x) ** n * density(x), high=level) for n in (1, 2)]
-            assert np.array(process.moments_below(level)) == pytest.approx(exact, **close)
-        if name == "stable" and not tilt:
-            assert process.log_moment(1.0) == np.inf
-        else:
-            exact = integral(lambda x, p=process: size(p, x) ** 2.5 * density(x))
-            assert np.exp(process.log_moment(2.5)) == pytest.approx(exact, **close)
+        found = methods(process, None if name == "stable" and not tilt else tilt)  # a tilt changes its class
+        for key, value in exact(tilt).items():
+            np.testing.assert_allclose(found[key], value, rtol=1e-7 if precision == "float64" else 1e-4, err_msg=key)
 
 
 def test_laplace_exponent_does_not_cancel_at_large_concentration(float32):
-    assert levy.BetaProcess(1.0, 1e5).laplace_exponent(1.0) == pytest.approx(1.0, rel=1e-5)
-    assert levy.StableBetaProcess(1.0, 0.5, 1e5).laplace_exponent(1.0) == pytest.approx(1.0, rel=1e-5)
+    for process in levy.BetaProcess(1.0, 1e5), levy.StableBetaProcess(1.0, 0.5, 1e5):
+        assert jax.jit(type(process).laplace_exponent)(process, 1.0) == pytest.approx(1.0, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_thinned_proposals_have_the_right_tail(name):
-    process = FAMILIES[name][0]()
-    xi = np.linspace(0, 60, 600_001)[1:] - 5e-5
-    log_z, log_keep = process.propose_increment(jnp.log(xi))
+    process, density = FAMILIES[name][0](), FAMILIES[name][1]
+    xi = np.linspace(0, 20, 200_001)[1:] - 5e-5
+
+    @jax.jit
+    def propose(log_xi):
+        log_z, log_keep = process.propose_increment(log_xi)
+        return process.from_log_increment(log_z), log_keep
+
+    x, log_keep = map(np.asarray, propose(np.log(xi)))
     assert log_keep.max() <= 1e-12
-    kept = 1e-4 * np.exp(log_keep)[process.from_log_increment(log_z) > -2].sum()
-    assert kept == pytest.approx(np.exp(process.log_tail(-2.0)), rel=1e-3)
+    kept = 1e-4 * np.exp(log_keep)[x > -2].sum()
+    assert kept == pytest.approx(integral(density, low=-2), rel=1e-3)
 
 
 def test_remainder_matches_simulation():
@@ -75,9 +98,13 @@ def test_chosen_number_of_jumps_is_the_fewest():
         levy.choose_num_jumps(levy.StableProcess(1.0, 0.99), 1e-9)
 
 
+def gamma_shape(v):
+    return -jnp.log(v) - 2 * v
+
+
 @pytest.mark.parametrize("mass", [1e-4, 0.3, 5.0, 1e4])
 def test_inverted_density_matches_the_gamma_density(mass):
-    process = levy.CustomProcess(lambda v: -jnp.log(v) - 2 * v, mass=mass)
+    process = levy.CustomProcess(gamma_shape, mass=mass)
     quantiles = stats.loggamma(mass).ppf([1e-9, 0.02, 0.5, 0.98, 1 - 1e-9])
     expected = stats.loggamma(mass).logpdf(quantiles)
     np.testing.assert_allclose(process.log_total_density(quantiles - np.log(2)), expected, atol=1e-4)
@@ -92,29 +119,3 @@ def test_zolotarev_density_matches_the_inverse_gaussian(mass, precision):
     np.testing.assert_allclose(
         found, law.logpdf(totals) + np.log(totals), atol=1e-6 if precision == "float64" else 1e-3
     )
-
-
-TOTALS = [
-    levy.GeneralizedGammaProcess(2.0, 0.0),
-    levy.GeneralizedGammaProcess(0.05, 0.02),
-    levy.GeneralizedGammaProcess(0.3, 0.99),
-    levy.GeneralizedGammaProcess(30.0, 0.8),
-    levy.StableProcess(1.0, 0.2),
-    levy.StableProcess(1.0, 0.95),
-    levy.BetaProcess(0.3, 0.2),
-    levy.BetaProcess(2.0, 3.0),
-    levy.BetaProcess(500.0, 1.0),
-    levy.StableBetaProcess(1.5, 0.4, 0.7),
-    levy.StableBetaProcess(1.5, 0.9, 20.0),
-]
-
-
-@pytest.mark.parametrize("process", TOTALS, ids=repr)
-def test_totals_follow_their_density(process):
-    """The density's integral between neighbouring sample quantiles is the share of draws that lies there."""
-    draws = jax.jit(lambda p: p.sample_log_total(jax.random.key(0), (40_000,)))(process)
-    edges = np.quantile(draws, np.linspace(0.02, 0.98, 13))
-    nodes, weights = np.polynomial.legendre.leggauss(8)
-    half = np.diff(edges)[:, None] / 2
-    shares = (half * np.exp(process.log_total_density(edges[:-1, None] + half * (nodes + 1)))) @ weights
-    np.testing.assert_allclose(shares, 0.08, atol=4 * np.sqrt(0.08 * 0.92 / 40_000))

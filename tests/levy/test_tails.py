@@ -94,26 +94,34 @@ def test_custom_tails(precision):
             raise
 
 
+def outputs(structure, values):
+    process, at = jax.tree.unflatten(structure, list(values[:-1])), values[-1] + jnp.array([-9.0, -1.0, 1.5])
+    tilted = process.tilt(jnp.exp(at[1]))
+    scalars = [process.laplace_exponent(jnp.exp(at[2])), tilted.log_moment(2.0), *tilted.moments_below(at[1])]
+    found = jnp.concatenate([process.inverse_log_tail(-at), process.log_tail(at), jnp.stack(scalars)])
+    return found, found
+
+
+jacobian_and_outputs = jax.jit(jax.jacrev(outputs, 1, has_aux=True), static_argnums=0)
+
+
 @pytest.mark.parametrize("name", some_long(FAMILIES, "generalized gamma", "stable-beta"))
 def test_gradients_match_finite_differences(name):
     leaves, structure = jax.tree.flatten(FAMILIES[name][0]().tilt(0.2) if "custom" in name else FAMILIES[name][0]())
+    values = np.array([*leaves, 0.1])
 
-    @jax.jit
-    def outputs(values):
-        process, at = jax.tree.unflatten(structure, list(values[:-1])), values[-1] + jnp.array([-9.0, -1.0, 1.5])
-        tilted = process.tilt(jnp.exp(at[1]))
-        scalars = [process.laplace_exponent(jnp.exp(at[2])), tilted.log_moment(2.0), *tilted.moments_below(at[1])]
-        return jnp.concatenate([process.log_tail(at), process.inverse_log_tail(-at), jnp.stack(scalars)])
+    def at(values):
+        return jax.device_get(jacobian_and_outputs(structure, values))
 
-    values = jnp.array([*leaves, 0.1])
-    differences = [(outputs(values + step) - outputs(values - step)) / 2e-6 for step in 1e-6 * np.eye(len(values))]
-    np.testing.assert_allclose(jax.jit(jax.jacrev(outputs))(values).T, differences, rtol=2e-5, atol=1e-7)
+    differences = [(at(values + step)[1] - at(values - step)[1]) / 2e-6 for step in 1e-6 * np.eye(len(values))]
+    np.testing.assert_allclose(at(values)[0].T, differences, rtol=2e-5, atol=1e-7)
 
 
-def test_gradient_in_the_discount_is_continuous_at_zero():
-    for family in (levy.GeneralizedGammaProcess, levy.StableBetaProcess):
-        slope = jax.jit(jax.grad(lambda s, family=family: family(1.0, s, 2.0).inverse_log_tail(1.0)))
-        np.testing.assert_allclose(slope(0.0), slope(1e-9), rtol=1e-5)
+@pytest.mark.parametrize("family", [levy.GeneralizedGammaProcess, levy.StableBetaProcess])
+def test_gradient_in_the_discount_is_continuous_at_zero(family):
+    structure = jax.tree.structure(family(1.0, 0.5, 2.0))
+    at_zero, near_zero = (np.asarray(jacobian_and_outputs(structure, np.array([1, s, 2, -0.5]))[0]) for s in (0, 1e-9))
+    np.testing.assert_allclose(at_zero[1:3, 1], near_zero[1:3, 1], rtol=1e-5, equal_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -127,17 +135,22 @@ def test_table_for_large_arrays_is_as_accurate_as_the_solver(process):
     )
 
 
+@jax.jit
+def there_and_back(process, tilt, log_xi):
+    tilted = process.tilt(tilt)
+    return tilted.log_tail(tilted.inverse_log_tail(log_xi))
+
+
 @given(st.floats(0, 0.99), st.floats(-4, 11), st.floats(-20, 18), st.floats(0, 50))
 def test_inverse_undoes_the_tail_when_tilted(discount, log_c, log_xi, tilt):
     for family in (levy.GeneralizedGammaProcess, levy.StableBetaProcess):
-        process = family(2.0, discount, np.exp(log_c)).tilt(tilt)
-        assert process.log_tail(process.inverse_log_tail(log_xi)) == pytest.approx(log_xi, abs=1e-8)
+        assert there_and_back(family(2.0, discount, np.exp(log_c)), tilt, log_xi) == pytest.approx(log_xi, abs=1e-8)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_limits_and_nan(name):
     process = FAMILIES[name][0]()
-    edges = np.array([-np.inf, np.inf, np.nan])
+    edges = np.resize([-np.inf, np.inf, np.nan], MASSES.shape)  # a shape that is compiled already
     np.testing.assert_array_equal(process.inverse_log_tail(edges), -edges)
     np.testing.assert_array_equal(process.log_tail(edges), -edges)
 

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -31,6 +30,11 @@ KERNELS = {
 }
 
 
+@jax.jit
+def values_and_area(kernel, grid, y, spread):
+    return kernel(grid, y, spread), kernel.integral(grid[0], grid[-1], y, spread)
+
+
 @pytest.mark.parametrize("name", KERNELS)
 @given(st.floats(0, 2), st.floats(0.01, 2), st.floats(0.3, 1.5), st.sampled_from([0.0, 0.4]))
 def test_kernels_and_their_integrals(name, low, length, y, spread):
@@ -40,9 +44,10 @@ def test_kernels_and_their_integrals(name, low, length, y, spread):
         expected = integrate.quad(lambda place: formula(t, place), y - 0.2, y + 0.2, points=breaks)[0] / 0.4
     else:
         expected = formula(t, y)
-    assert kernel(t, y, spread) == pytest.approx(expected, abs=1e-7)
     grid = np.linspace(low, t, 20_001)
-    assert kernel.integral(low, t, y, spread) == pytest.approx(np.trapezoid(kernel(grid, y, spread), grid), abs=3e-4)
+    values, area = values_and_area(kernel, grid, y, spread)
+    assert np.asarray(values)[-1] == pytest.approx(expected, abs=1e-7)
+    assert area == pytest.approx(np.trapezoid(np.asarray(values), grid), abs=3e-4)
 
 
 MU = crmpp.Measure(np.array([0.0, 1.0]), np.log([0.5, 2.0]))
@@ -71,7 +76,7 @@ def test_censoring_far_in_the_tail(precision):
         mu = crmpp.Measure(np.array([0.0, 1.0]), np.log([0.5, 2.0]))
         return MixtureHazard(kernels.DykstraLaud(), mu, event=False, log_risk=log_risk).log_prob(400.8)
 
-    np.testing.assert_allclose(jax.value_and_grad(log_prob)(0.0), [-1000, -1000], rtol=1e-6)
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(log_prob))(0.0), [-1000, -1000], rtol=1e-6)
 
 
 def test_event_times_have_the_hazard():
@@ -130,9 +135,9 @@ def test_overflow_is_reported():
         crmpp.distributions.NegativeBinomialProcess(1e3, dist.Normal(), 1.0, 3),
     )
     for law in laws:
-        draw = law.sample(KEY)
-        assert jnp.isinf(draw).all()
-        assert jnp.isnan(law.log_prob(draw))
+        draw, log_prob = jax.jit(lambda law: (draw := law.sample(KEY), law.log_prob(draw)))(law)
+        assert np.isinf(draw).all()
+        assert np.isnan(log_prob)
 
 
 @pytest.mark.parametrize("groups", [(), (2,)])
@@ -140,8 +145,14 @@ def test_overflow_is_reported():
 def test_a_grid_of_cells_scores_as_the_same_pieces_do_one_by_one(axes, groups):
     kernel = kernels.Product(*[kernels.DykstraLaud(), kernels.Gaussian(0.3), kernels.Gaussian(0.5)][:axes])
     base = dist.Uniform(np.full(axes, -0.2), np.arange(1.0, 1 + axes)).to_event(1)
-    with numpyro.handlers.seed(rng_seed=0), numpyro.plate_stack("group", groups):
-        grid = crmpp.sample_measure("mu", levy.GammaProcess(30.0), base, num_cells=(4, 3, 5)[:axes])
+    cells = (4, 3, 5)[:axes]
+
+    @jax.jit
+    def on_grid(noise):
+        with numpyro.handlers.substitute(data={"mu_base": noise}), numpyro.plate_stack("group", groups):
+            return crmpp.sample_measure("mu", levy.GammaProcess(30.0), base, num_cells=cells)
+
+    grid = on_grid(np.random.default_rng(1).normal(size=(*groups, np.prod(cells))))
     points, stratum = np.random.default_rng(0).random((6, axes)), np.arange(6) % 2 if groups else None
 
     @jax.jit

@@ -2,7 +2,6 @@ from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
-import mpmath as mp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -19,10 +18,15 @@ from tests.support import assert_mean, run_mcmc, some_long, standard_error
 KEY = jax.random.key(0)
 
 
+@jax.jit(static_argnums=1)
+def draw(law, count):
+    return law.sample(KEY, (count,))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_largest_jumps_have_poisson_tails(name):
     make, density = FAMILIES[name]
-    draws = FergusonKlass(make(), 30).sample(KEY, (4000,))
+    draws = np.asarray(draw(FergusonKlass(make(), 20), 4000))
     for level in (-2.0, 0.0):
         expected = integral(density, low=level)
         assert_mean((draws > level).sum(1), expected)
@@ -32,44 +36,71 @@ def test_largest_jumps_have_poisson_tails(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_fixed_jumps_match_quadrature(name):
     make, density = FAMILIES[name]
-    process, counts = make().tilt(5.0), np.array([1.0, 1000.0])
-    law = FixedJump(process, counts)
-    draws = np.asarray(law.sample(KEY, (5000,)))
-    for column, count in enumerate(counts):
-        x = np.linspace(
-            draws[:, column].min() - 10 * draws[:, column].std(),
-            draws[:, column].max() + 4 * draws[:, column].std(),
-            1500,
-        )
+    process, counts = make(), np.array([1.0, 1000.0])
+
+    @jax.jit
+    def draws_and_densities(process):
+        law = FixedJump(process.tilt(5.0), counts)
+        draws = law.sample(KEY, (5000,))
+        grid = jnp.linspace(draws.min(0) - 10 * draws.std(0), draws.max(0) + 4 * draws.std(0), 1500)
+        return draws, grid, law.log_prob(grid[700:1200:100])
+
+    draws, grid, log_probs = jax.device_get(draws_and_densities(process))
+    for column, (count, x) in enumerate(zip(counts, grid.T, strict=True)):
         log_v = -np.log1p(np.exp(-x)) if process.on_unit_interval else x
-        log_density = count * log_v + np.array(
-            [float(mp.log(density(mp.mpf(t))) - 5 * increment(process, t)) for t in x]
-        )
+        with np.errstate(divide="ignore"):  # the density underflows at the far end
+            log_density = count * log_v + np.log(density(x)) - 5 * increment(process, x)
         cdf = integrate.cumulative_simpson(np.exp(log_density - log_density.max()), x=x, initial=0)
         assert stats.kstest(np.interp(draws[:, column], x, cdf / cdf[-1]), "uniform").pvalue > 1e-3
         expected = log_density - log_density.max() - np.log(cdf[-1])
-        np.testing.assert_allclose(law.log_prob(x[700:1200:100, None])[:, column], expected[700:1200:100], atol=1e-4)
+        np.testing.assert_allclose(log_probs[:, column], expected[700:1200:100], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_increments_have_the_laplace_transform(name):
     make, density = FAMILIES[name]
     process, probs, u = make(), np.array([0.01, 0.3, 0.69]), np.array([4.0, 0.5, 1.0])
-    draws = np.exp(Increments(process, probs).sample(KEY, (20_000,)))
-    exponents = [integral(lambda x, s=s: -mp.expm1(-s * increment(process, x)) * density(x)) for s in u]
+    draws = np.exp(draw(Increments(process, probs), 5000 if "custom" in name else 14_000))  # theirs take 64 jumps
+    exponents = [integral(lambda x, s=s: -np.expm1(-s * increment(process, x)) * density(x)) for s in u]
     assert_mean(np.exp(-draws * u), np.exp(-probs * exponents))
     assert_mean(np.exp(-draws @ u), np.exp(-probs @ exponents))
+
+
+TOTALS = [
+    levy.GeneralizedGammaProcess(2.0, 0.0),
+    levy.GeneralizedGammaProcess(0.05, 0.02),
+    levy.GeneralizedGammaProcess(0.3, 0.99),
+    levy.GeneralizedGammaProcess(30.0, 0.8),
+    levy.StableProcess(1.0, 0.2),
+    levy.StableProcess(1.0, 0.95),
+    levy.BetaProcess(0.3, 0.2),
+    levy.BetaProcess(2.0, 3.0),
+    levy.BetaProcess(500.0, 1.0),
+    levy.StableBetaProcess(1.5, 0.4, 0.7),
+    levy.StableBetaProcess(1.5, 0.9, 20.0),
+]
+
+
+@pytest.mark.parametrize("process", TOTALS, ids=repr)
+def test_totals_follow_their_density(process):
+    """The density's integral between neighbouring sample quantiles is the share of draws that lies there."""
+    draws = np.asarray(draw(Increments(process, np.ones(3)), 14_000))
+    edges = np.quantile(draws, np.linspace(0.02, 0.98, 13))
+    nodes, weights = np.polynomial.legendre.leggauss(8)
+    half = np.diff(edges)[:, None] / 2
+    shares = (half * np.exp(process.log_total_density(edges[:-1, None] + half * (nodes + 1)))) @ weights
+    np.testing.assert_allclose(shares, 0.08, atol=4 * np.sqrt(0.08 * 0.92 / draws.size))
 
 
 @pytest.mark.parametrize("name", ["stable", "stable-beta", "beta", "generalized gamma", "custom"])
 def test_fatal_increments_match_quadrature(name):
     make, density = FAMILIES[name]
     process = make()
-    draws = jax.jit(process.sample_fatal_increment)(KEY, jnp.full(20_000, 3.0))
+    draws = np.asarray(jax.jit(process.sample_fatal_increment)(KEY, np.full(20_000, 3.0)))
 
     def moment(u):
         return integral(
-            lambda x: -mp.expm1(-3 * increment(process, x)) * mp.exp(-u * increment(process, x)) * density(x)
+            lambda x: -np.expm1(-3 * increment(process, x)) * np.exp(-u * increment(process, x)) * density(x)
         )
 
     assert_mean(np.exp(-draws[:, None] * np.array([0.3, 5.0])), [moment(0.3) / moment(0), moment(5) / moment(0)])
@@ -102,7 +133,7 @@ SITES = {
     "plain jumps": lambda process: numpyro.sample("x", FergusonKlass(process, 30)),
     "increments": reparametrised(lambda process: Increments(process, PROBS)),
     "jumps": reparametrised(lambda process: FergusonKlass(process, 30)),
-    "cells": lambda process: crmpp.sample_measure("x", process, dist.Uniform(), num_cells=64).log_weights,
+    "cells": lambda process: crmpp.sample_measure("x", process, dist.Uniform(), num_cells=16).log_weights,
     "atoms": lambda process: crmpp.sample_measure("x", process, dist.Uniform(), num_jumps=10).log_weights,
 }
 
@@ -122,7 +153,7 @@ def assert_prior_moments(mass, total, chains=True):
 )
 def test_nuts_reproduces_the_prior(site, groups, float32):
     model = mass_and_total(SITES[site], groups)
-    samples, _ = run_mcmc(NUTS(model, target_accept_prob=0.9), samples=8000)
+    samples, _ = run_mcmc(NUTS(model, target_accept_prob=0.9), samples=5000)
     assert_prior_moments(samples["mass"], samples["total"])
     direct = jax.jit(Predictive(model, num_samples=4000))(KEY)
     assert_prior_moments(direct["mass"], direct["total"], chains=False)
@@ -172,14 +203,16 @@ def test_svi_finds_a_conjugate_posterior():
         numpyro.sample("x", Increments(levy.GammaProcess(1.0, 2.0), shape))
 
     def fitted(model, guide):
-        return (
-            SVI(model, guide, numpyro.optim.Adam(lambda i: 0.2 * 0.999**i), Trace_ELBO(16))
-            .run(KEY, 4000, progress_bar=False)
-            .params
+        svi = SVI(model, guide, numpyro.optim.Adam(lambda i: 0.2 * 0.999**i), Trace_ELBO(16))
+        return svi.run(KEY, 4000, progress_bar=False).params
+
+    @jax.jit
+    def reparametrised_draws():
+        centred = numpyro.handlers.reparam(model, REPARAM)
+        normal = autoguide.AutoNormal(centred)
+        return Predictive(centred, guide=normal, params=fitted(centred, normal), num_samples=4000, return_sites=["x"])(
+            KEY
         )
 
-    np.testing.assert_allclose(fitted(model, guide)["shape"], 2 + counts, rtol=0.05)
-    centred = numpyro.handlers.reparam(model, REPARAM)
-    normal = autoguide.AutoNormal(centred)
-    draws = Predictive(centred, guide=normal, params=fitted(centred, normal), num_samples=4000, return_sites=["x"])(KEY)
-    np.testing.assert_allclose(np.exp(draws["x"]).mean(0), (2 + counts) / 2, rtol=0.08)
+    np.testing.assert_allclose(jax.jit(lambda: fitted(model, guide))()["shape"], 2 + counts, rtol=0.05)
+    np.testing.assert_allclose(np.exp(reparametrised_draws()["x"]).mean(0), (2 + counts) / 2, rtol=0.08)

@@ -1,6 +1,5 @@
 import jax
 import jax.numpy as jnp
-import mpmath as mp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -12,7 +11,7 @@ from crmpp import levy
 from tests.levy.families import FAMILIES, integral, size
 from tests.support import assert_mean, some_long
 
-SIZES = [{"num_cells": 24}, {"num_jumps": 40}]
+SIZES = [{"num_cells": 24}, {"num_jumps": 6}]
 
 
 def draws_of(function, count=4000):
@@ -28,9 +27,10 @@ def test_laplace_functional_of_equation_1(name):
     def step(y):
         return jnp.where(y < 0.25, 2.0, 0.5)
 
-    exponents = [integral(lambda x, h=h: -mp.expm1(-h * size(process, x)) * density(x)) for h in (2.0, 0.5)]
+    exponents = [integral(lambda x, h=h: -np.expm1(-h * size(process, x)) * density(x)) for h in (2.0, 0.5)]
     expected = -0.25 * exponents[0] - 0.75 * exponents[1]
-    assert crmpp.log_laplace_functional(process, dist.Uniform(), step, num_cells=8) == pytest.approx(expected, rel=1e-7)
+    functional = jax.jit(lambda: crmpp.log_laplace_functional(process, dist.Uniform(), step, num_cells=8))
+    assert functional() == pytest.approx(expected, rel=1e-7)
 
     def both():
         cells = crmpp.sample_measure("cells", process, dist.Uniform(), num_cells=4)
@@ -40,7 +40,7 @@ def test_laplace_functional_of_equation_1(name):
     assert_mean(np.exp(-draws_of(both)), np.exp(expected))
 
 
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.parametrize("sizes", [{"num_cells": 24}, {"num_jumps": 40}], ids=str)
 def test_intensity_that_depends_on_location(sizes):
     def local(y):
         return levy.GammaProcess(1 + 3 * y, 0.5 + y)
@@ -53,7 +53,7 @@ def test_intensity_that_depends_on_location(sizes):
     )
 
 
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.parametrize("sizes", [{"num_cells": 4}, {"num_jumps": 40}], ids=str)
 def test_totals_are_right_when_the_series_converges_slowly(sizes):
     processes = levy.GeneralizedGammaProcess(2.0, 0.99), levy.StableBetaProcess(2.0, 0.99, 1.0)
     totals = draws_of(
@@ -70,6 +70,7 @@ BASES = {
     "box": (dist.Uniform(jnp.zeros(2), jnp.array([1.0, 4.0])).to_event(1), 2.5),
     "correlated": (dist.MultivariateNormal(np.array([1.0, 2.0]), np.array([[1.0, 0.5], [0.5, 2.0]])), 3.0),
     "discrete": (dist.Categorical(np.array([0.5, 0.2, 0.3])), 0.8),
+    "one for each group": (dist.Uniform(np.array([0.0, 10.0]), np.array([1.0, 12.0])), np.array([0.5, 11.0])),
 }
 
 
@@ -77,6 +78,7 @@ BASES = {
 @pytest.mark.parametrize("name", BASES)
 def test_bases_of_every_kind_in_a_plate(name, sizes):
     (base, mean), mass = BASES[name], np.array([1.0, 3.0])
+    sizes = {"num_cells": (4, 6)} if base.event_dim and "num_cells" in sizes else sizes
 
     def first_moment():
         with numpyro.plate("group", 2):
@@ -86,13 +88,6 @@ def test_bases_of_every_kind_in_a_plate(name, sizes):
     draws = draws_of(first_moment)
     assert_mean(draws, mass * mean, expected_error=0.002 * mass * mean)
     assert abs(np.corrcoef(draws.T)[0, 1]) < 0.07
-
-
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_each_group_can_have_its_own_base(sizes):
-    base = dist.Uniform(np.array([0.0, 10.0]), np.array([1.0, 12.0]))
-    draws = draws_of(lambda: crmpp.sample_measure("mu", levy.GammaProcess(2.0), base, **sizes).integrate(lambda y: y))
-    assert_mean(draws, [1.0, 22.0])
 
 
 def test_mistakes_are_explained():

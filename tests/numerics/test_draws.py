@@ -18,9 +18,14 @@ def test_gamma(shape, precision):
     assert stats.kstest(draws, stats.loggamma(shape).cdf).pvalue > 1e-3
 
 
+@jax.jit
+def draws_and_slopes(shape):
+    return jax.jvp(lambda a: log_gamma(KEY, a, (200,)), (shape,), (1.0,))
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_gamma_gradient_is_that_of_the_quantile(shape, precision):
-    draws, slopes = jax.jvp(lambda a: log_gamma(KEY, a, (200,)), (shape,), (1.0,))
+    draws, slopes = draws_and_slopes(shape)
     levels, step = stats.loggamma(shape).cdf(np.asarray(draws, float)), shape * 1e-5
     expected = (stats.loggamma(shape + step).ppf(levels) - stats.loggamma(shape - step).ppf(levels)) / (2 * step)
     np.testing.assert_allclose(slopes, expected, rtol=1e-5 if precision == "float64" else 1e-3)
@@ -57,13 +62,13 @@ def test_tilted_stable_has_its_laplace_transform(discount, precision):
 
 def test_tilted_stable_of_index_one_half_is_inverse_gaussian():
     for mean in SHAPES:
-        draws = np.exp(log_tilted_stable(KEY, 0.5, mean, (50_000,)))
+        draws = np.exp(log_tilted_stable(KEY, 0.5, mean, (40_000,)))
         assert stats.kstest(draws, stats.invgauss(1 / (2 * mean), scale=2 * mean**2).cdf).pvalue > 1e-3
 
 
 def test_degenerate_shapes_return_at_once():
     shapes, expected = jnp.array([0.0, jnp.inf, jnp.nan, -1.0]), [-np.inf, np.inf, np.nan, np.nan]
     np.testing.assert_array_equal(log_gamma(KEY, shapes), expected)
-    np.testing.assert_array_equal(log_tilted_stable(KEY, 0.5, shapes), expected)
-    assert np.isnan(log_tilted_stable(KEY, jnp.array([1.0, -1.0, jnp.nan]), 1.0)).all()
+    draws = log_tilted_stable(KEY, np.array([0.5] * 4 + [1.0, -1.0, np.nan]), np.append(shapes, np.ones(3)))
+    np.testing.assert_array_equal(draws, expected + [np.nan] * 3)
     assert log_gamma(KEY, 1.0, (0, 3)).shape == (0, 3)

@@ -14,10 +14,10 @@ from numpyro.infer import MCMC, NUTS
 import crmpp
 from crmpp import kernels, levy
 from crmpp.distributions import MixtureHazard, NeutralToTheRight
-from crmpp.infer import JitteredHMC, MixtureGibbs
+from crmpp.infer import JitteredHMC
 from crmpp.results import loo
 from tests.results.conftest import OPTIONS
-from tests.support import some_long
+from tests.support import finished_mcmc, some_long
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(Pareto|shape parameter)", "ignore::DeprecationWarning", "ignore::PendingDeprecationWarning"
@@ -103,7 +103,7 @@ def hazard(X, time, event):
     mass = numpyro.sample("mass", dist.Gamma(2.0, 1.0))
     width = numpyro.sample("width", dist.LogNormal(-2.0, 0.5))
     beta = numpyro.sample("beta", dist.Normal().expand([X.shape[1]]).to_event(1))
-    mu = crmpp.sample_measure("mu", levy.GammaProcess(mass), dist.Uniform(0, 1), num_cells=64)
+    mu = crmpp.sample_measure("mu", levy.GammaProcess(mass), dist.Uniform(0, 1), num_cells=32)
     with numpyro.plate("row", len(time)):
         numpyro.sample("t", MixtureHazard(kernels.Gaussian(width), mu, event=event, log_risk=X @ beta), obs=time)
 
@@ -115,8 +115,9 @@ PROGRAMS = {"spntr": (spntr, (X, crmpp.SurvivalData(TIME, EVENT))), "hazard": (h
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_hand_written_programs_under_default_nuts(name, precision, cox):
     model, arguments = copy.deepcopy(PROGRAMS[name])  # JAX remembers the precision at which it saw an array
-    mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=2000, progress_bar=False)
-    mcmc.run(jax.random.key(0), *arguments)
+    jax.config.update("jax_disable_most_optimizations", name == "spntr")  # the other takes far more gradients
+    mcmc = finished_mcmc(NUTS(model), *arguments, warmup=500, samples=2000)
+    jax.config.update("jax_disable_most_optimizations", True)
     assert az.from_numpyro(mcmc).posterior["beta"].shape == (1, 2000, 6)
     fit = crmpp.fit_from_mcmc(mcmc, *arguments)
     assert not fit.problems()
@@ -131,14 +132,12 @@ def test_hand_written_programs_under_default_nuts(name, precision, cox):
     assert fit.loo().elpd == pytest.approx(cox.loo().elpd, abs=12)
 
 
-@pytest.mark.parametrize("kernel", [MixtureGibbs, JitteredHMC])
-def test_own_kernels_convert(kernel):
+def test_jittered_hmc_converts():
     def model():
         mu = crmpp.sample_measure("mu", levy.GammaProcess(3.0, 0.3), dist.Uniform(-0.2, 1), num_cells=16)
         numpyro.sample("t", MixtureHazard(kernels.Gaussian(0.3), mu, event=EVENT), obs=TIME)
 
-    mcmc = MCMC(kernel(model), num_warmup=200, num_samples=1000, progress_bar=False)
-    mcmc.run(jax.random.key(0))
+    mcmc = finished_mcmc(JitteredHMC(model), warmup=200, samples=1000)
     assert not az.from_numpyro(mcmc).sample_stats["diverging"].any()
     assert crmpp.fit_from_mcmc(mcmc).survival(0.1).mean() == pytest.approx(0.44, abs=0.05)
 

@@ -18,7 +18,9 @@ def arrays_in(thing, seen=None):
         return [thing]
     if isinstance(thing, xr.DataArray | xr.Dataset):
         variables = thing.variables if isinstance(thing, xr.Dataset) else {**thing.coords, None: thing}
-        parts = [each.values for name, each in variables.items() if name not in ("chain", "draw")]  # pandas guards those
+        parts = [
+            each.values for name, each in variables.items() if name not in ("chain", "draw")
+        ]  # pandas guards those
     elif isinstance(thing, xr.DataTree):
         parts = [node.to_dataset() for node in thing.subtree]
     elif isinstance(thing, pd.DataFrame):
