@@ -79,7 +79,9 @@ MORE_LAWS = {
 }
 
 
-KEY, PARAMETERS = jax.random.key(0), np.array([1.5, 3.0, 1.49, 1.51])
+KEY = jax.random.key(0)
+# The last two give a difference quotient, over a step that float32's rounding of an inverted density cannot swamp.
+PARAMETERS = np.array([1.5, 3.0, 1.47, 1.53])
 
 
 @cache
@@ -127,7 +129,7 @@ def test_contract(name, precision):
     log_prob = returned.log_prob(draws) if is_joint else found["log_prob"]
     assert log_prob.shape == shape
     assert np.isfinite(log_prob).all()
-    assert found["slopes"][0] == pytest.approx(float(batch[3] - batch[2]) / 0.02, rel=0.01, abs=0.02)
+    assert found["slopes"][0] == pytest.approx(float(batch[3] - batch[2]) / 0.06, rel=0.01, abs=0.02)
     if not is_joint:
         assert batch[0] == pytest.approx(log_prob[0, 0], rel=1e-4)
         assert jax.eval_shape(jax.vmap(make), PARAMETERS.copy()).batch_shape == batch.shape == (4,)

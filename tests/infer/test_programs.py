@@ -165,7 +165,7 @@ def test_a_program_that_would_be_misreported_is_refused(cause, report):
 
 
 def regression(beta, x):
-    observe(lambda: hazard(entry=2.0, log_risk=beta * x), np.where(KEPT, TIME, np.nan), masked, rows)
+    observe(lambda: hazard(log_risk=beta * x), np.where(KEPT, TIME, np.nan), masked, rows)
 
 
 def test_a_run_is_refused_without_its_draws_or_its_data(report, finished):
@@ -181,7 +181,7 @@ def test_masked_rows_are_left_out_of_the_fit(report, finished):
     mcmc = copy.copy(finished[1])
     mcmc.post_warmup_state = mcmc.last_state  # as one does to run further
     fit, beta = report(regression, X.astype(np.float32), mcmc), np.asarray(mcmc.get_samples()["beta"])
-    expected = np.exp(-0.2 * 3 * np.exp(beta[:, None] * X[KEPT])).mean(1)
+    expected = np.exp(-0.2 * 5 * np.exp(beta[:, None] * X[KEPT])).mean(1)
     np.testing.assert_allclose(fit.survival([5.0]).values.ravel(), expected, atol=1e-6)
     np.testing.assert_array_equal(fit.coefficients.values.ravel(), beta)
     assert not fit.problems()
