@@ -71,7 +71,7 @@ def _assign_blocks(dead: DeadRows, count: Host) -> Host:
     return (starts_of_runs(np.floor(progress)) | new_stratum | alone | np.roll(alone, 1)).cumsum() - 1
 
 
-def _chunk_ties(dead: DeadRows, times: EventTimes, tied: Host, least_chunks: int) -> TiedDeaths:
+def _chunk_ties(dead: DeadRows, times: EventTimes, tied: Host, least_deaths: int) -> TiedDeaths:
     tied = tied[np.argsort(-(times.count[tied] + 3) / (times.survivors[tied] + 1), kind="stable")]
     sizes = np.bincount(dead.event)[tied]
     per_chunk = max(4, int(len(tied) ** 0.5 / 4), len(tied) // 256)
@@ -81,7 +81,7 @@ def _chunk_ties(dead: DeadRows, times: EventTimes, tied: Host, least_chunks: int
     ends, bounds = np.concatenate([[0], sizes.cumsum()]), [0]
     while bounds[-1] < len(tied):
         bounds.append(min(bounds[-1] + per_chunk, np.searchsorted(ends, ends[bounds[-1]] + width, "right") - 1))
-    chunks = bucket(len(bounds) - 1, least=least_chunks, steps=2)
+    chunks = bucket(len(bounds) - 1, least=least_deaths // width + 1, steps=2)
     chunk = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
     first = np.array(bounds, int)[chunk]
     slot = np.arange(len(tied)) - first
@@ -123,6 +123,6 @@ def index_deaths(dead: DeadRows, rows: int, pool: bool) -> Deaths:
         pooled=select(shared) if pooling else None,
         lone=lone(~shared),
         pooled_lone=lone(shared) if pooling else None,
-        tied=_chunk_ties(dead, times, tied, len(every.time) // 12 + 1 if small else 1) if len(tied) else None,
+        tied=_chunk_ties(dead, times, tied, len(every.time) if small else 0) if len(tied) else None,
         blocks=np.arange(bucket(int(block[-1]) + 1) if pooling else len(every.time), dtype=np.int32),
     )

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import gammaln
 
+from crmpp.kernels.base import matmul
 from crmpp.levy.base import NearGamma
 from crmpp.likelihoods.neutral.prior import HazardPrior, survivors_risk
 from crmpp.numerics.arrays import Numeric, real, replaced, tiny
@@ -29,6 +30,7 @@ from crmpp.observations.deaths import TiedDeaths
 _LOG_SINHC = (1 / 24, -1 / 2880, 1 / 181440)  # coefficients of z², z⁴ and z⁶ in log [sinh(z/2) / (z/2)]
 _LAST_TERM = 2e-6  # the first term left out is then below 1e-7
 _NARROW = 64
+_FEW_TIMES = 32  # in a chunk, for a product with indicators to beat a scatter
 _LARGEST_LOG = 70.0
 # Under heavy ties in small strata, the dead's own risks bias effects away from 0, and their mean towards it.
 _MEAN_SHARE = 1 / 3
@@ -45,6 +47,8 @@ class _Series(NamedTuple):
 
 def sum_by_time(values: Array, slot: Array, size: int) -> Array:
     """Sum a chunk's deaths, along the last axis, into its times."""
+    if size <= _FEW_TIMES:
+        return matmul(values, real(slot[:, None] == jnp.arange(size)))
     return jnp.moveaxis(jax.ops.segment_sum(jnp.moveaxis(values, -1, 0), slot, size), 0, -1)
 
 
@@ -94,23 +98,25 @@ def _panels(prior: HazardPrior, chunk: TiedDeaths, survivors: Array, log_risk: A
 
 def _relative_panels(chunk: TiedDeaths, survivors: Array, log_risk: Array) -> Panels:
     """`_panels` under the relative prior, for risks whose mean at each time is 1."""
-    count, is_dead = real(chunk.times.count), chunk.weight > 0
+    count, is_dead, risk = real(chunk.times.count), chunk.weight > 0, jnp.exp(log_risk)
     # The least risk sets how fast the density decays. Taking that out of the mixture keeps it from underflowing.
-    least = jax.ops.segment_min(jnp.where(is_dead, jnp.exp(log_risk), 1.0), chunk.slot, len(count))
+    least = jax.ops.segment_min(jnp.where(is_dead, risk, 1.0), chunk.slot, len(count))
     least = lax.stop_gradient(jnp.minimum(least, 1.0))
-    excess = jnp.where(is_dead, jnp.exp(log_risk) - least[chunk.slot], 0.0)
+    excess = jnp.where(is_dead, risk - least[chunk.slot], 0.0)
 
     def total(terms: Array) -> Array:
         return sum_by_time(chunk.weight * terms, chunk.slot, len(count))
 
     def log_function(log_z: Array) -> Array:
         log_z = jnp.minimum(log_z, _LARGEST_LOG)
-        z, log_depth = jnp.exp(log_z), log_z[..., chunk.slot] + log_risk
-        log_dying = log_one_minus_exp_exp(log_depth)
-        of_each = total(jnp.exp(log_depth - log_dying - excess * z[..., chunk.slot])) / jnp.maximum(count, 1)
+        z = jnp.exp(log_z)
+        depth = jnp.maximum(z[..., chunk.slot] * risk, tiny() ** 0.5)
+        dying = -jnp.expm1(-depth)
+        of_each = total(depth / dying * jnp.exp(-excess * z[..., chunk.slot])) / jnp.maximum(count, 1)
         of_mean = jnp.exp(log_z - log_one_minus_exp_exp(log_z) - (1 - least) * z)
         intensity = (1 - _MEAN_SHARE) * of_each + _MEAN_SHARE * of_mean
-        return total(log_dying) + jnp.log(intensity) - (survivors + least) * z + jnp.where(count == 0, 2 * log_z, 0.0)
+        filler = jnp.where(count == 0, 2 * log_z, 0.0)
+        return total(jnp.log(dying)) + jnp.log(intensity) - (survivors + least) * z + filler
 
     start = -jnp.log(survivors / jnp.maximum(count, 1) + least)
     return Panels(log_function, knots_around_peak(log_function, start, _KNOTS))
