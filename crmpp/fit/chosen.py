@@ -64,7 +64,7 @@ def sample_exactly(model: Model, inputs: Any, settings: Settings, events: int, w
     while True:
         require_memory(20 * events * (clusters + 1200), f"Allocating {events:,} events", 'Use method="auto".')
         sampler = Gibbs(model, 300, Sizes(clusters, max_events=bucket(events, least=32)))
-        run = run_chains(sampler, inputs, settings, lambda sites: np.nan_to_num(watch(sites)))
+        run = run_chains(sampler, inputs, settings, watch)
         if not run.stats.pop("overflow").any():
             return run._replace(notes=run.notes | {"method": "gibbs"})
         if clusters >= _MOST_CLUSTERS:

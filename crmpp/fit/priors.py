@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from numpyro import handlers
 
 from crmpp.infer.target import placeholder
@@ -27,7 +28,10 @@ def _inspect(program: Callable[[], Any], cls: type) -> tuple[Any, bool]:
 
 def read_prior(given: Any, cls: type) -> Any:
     """A `prior=` argument that can cross `jit`: settled now, unless it samples hyperparameters."""
-    return as_pytree(given) if is_program(given) and _inspect(given, cls)[1] else settle(given, cls)
+    if is_program(given) and _inspect(given, cls)[1]:
+        return as_pytree(given)
+    # A baseline may be drawn later, when the user's own arrays have changed.
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, settle(given, cls))
 
 
 def read_kernel(given: Any) -> Any:
