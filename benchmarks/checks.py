@@ -7,5 +7,5 @@ import pytest
 
 def main():
     raise SystemExit(
-        pytest.main([str(Path(__file__).parents[1] / "tests"), "-m", "long", "-n", "auto", "--dist", "load"])
+        pytest.main([str(Path(__file__).parents[1] / "tests"), "-m", "further", "-n", "auto", "--dist", "load"])
     )

@@ -1,8 +1,12 @@
+import os
+
 import jax
 import matplotlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Tests spend most of their time compiling, which this cuts by a third. Their subprocesses inherit it.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=1 {os.environ.get('XLA_FLAGS', '')}"
 matplotlib.use("Agg")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)

@@ -66,9 +66,18 @@ def finished_mcmc(kernel, *args, warmup, samples, **keywords):
     return mcmc
 
 
-def some_long(cases, *kept):
-    """The cases as parameters, of which all but `kept` are left to the long run."""
+def _marked(mark, cases, kept):
     return [
-        pytest.param(*(case if isinstance(case, tuple) else (case,)), marks=() if case in kept else pytest.mark.long)
+        pytest.param(*(case if isinstance(case, tuple) else (case,)), marks=() if case in kept else mark)
         for case in cases
     ]
+
+
+def some_long(cases, *kept):
+    """The cases as parameters, of which all but `kept` run only in CI."""
+    return _marked(pytest.mark.long, cases, kept)
+
+
+def some_further(cases, *kept):
+    """The cases as parameters, of which all but `kept` are left to the benchmarks' `checks`."""
+    return _marked(pytest.mark.further, cases, kept)

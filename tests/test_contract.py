@@ -24,7 +24,7 @@ from crmpp.distributions import (
 )
 from crmpp.measures.reparam import SoftGamma, _StandardTotal
 from crmpp.measures.sample import Repeated
-from tests.support import assert_mean, some_long, standard_error
+from tests.support import assert_mean, some_further, standard_error
 
 PROBS = np.array([0.01, 0.29, 0.7])
 DATA = crmpp.SurvivalData([1.0, 2.0, 3.0, 4.0], [1, 1, 0, 1])
@@ -109,7 +109,7 @@ def evaluated(name, precision):
     return jax.device_get(jax.jit(compute)(make(1.5), PARAMETERS.copy()))
 
 
-@pytest.mark.parametrize("precision", some_long(["float32", "float64"], "float32"), indirect=True)
+@pytest.mark.parametrize("precision", some_further(["float32", "float64"], "float32"), indirect=True)
 @pytest.mark.parametrize("name", LAWS)
 def test_contract(name, precision):
     make, (returned, found) = LAWS[name], evaluated(name, precision)
@@ -136,7 +136,7 @@ def test_contract(name, precision):
         assert jax.eval_shape(lambda p: make(p).sample(KEY, (3,)), PARAMETERS.copy()).shape == (3, 4, *law.event_shape)
 
 
-@pytest.mark.parametrize("name", [*LAWS, *some_long(MORE_LAWS, "standard total", "repeated")])
+@pytest.mark.parametrize("name", [*LAWS, *some_further(MORE_LAWS, "standard total", "repeated")])
 def test_reparameterised_draws_are_claimed_only_where_their_gradients_are_right(name, float32):
     """The slope of E f(X) along the draws must be E[f(X) × score], which uses the density alone."""
     law = (LAWS | MORE_LAWS)[name](1.5)

@@ -16,6 +16,7 @@ from crmpp.fit import neutral_inputs
 from crmpp.frames.subjects import Subjects
 from crmpp.frames.ties import event_bounds
 from tests.fits.cases import assert_agree, moments
+from tests.support import some_long
 
 QUICK = {"chains": 2, "draws": 500, "progress": False}
 BOTH = pytest.mark.parametrize("function", [crmpp.fit_survival, crmpp.fit_hazard], ids=lambda f: f.__name__)
@@ -31,32 +32,33 @@ PLAIN = {
 }
 
 
+STUDIES = {
+    "strong effect": {},
+    "rare events": {"rows": 50, "effect": 0.5, "censoring": 0.95},
+    "calendar years": {"coding": "year", "censoring": 0.3, "entry": True},
+    "skew in small strata": {"coding": "skewed", "strata": "small"},
+    "squares in periods": {"coding": "square", "ties": "heavy", "strata": "three", "rows": 1000},
+}
+
+
 @pytest.mark.parametrize(
-    "design",
-    [
-        {"coding": "skewed", "strata": "small"},
-        {"coding": "year", "censoring": 0.3, "entry": True},
-        {"coding": "square", "ties": "heavy", "strata": "three", "rows": 1000},
-    ],
-    ids=["skew in small strata", "calendar years", "squares and whole periods"],
+    "name", some_long([name for name in STUDIES if name != "rare events"], "strong effect", "calendar years")
 )
-def test_both_fits_agree_with_the_classical_estimate(design):
-    records = pd.DataFrame(coverage.assess(Design(0, **PLAIN | design), 0))
+def test_both_fits_agree_with_the_classical_estimate(name):
+    records = pd.DataFrame(coverage.assess(Design(0, **PLAIN | STUDIES[name]), 0))
     assert records.gap.notna().all()
     assert not len(coverage.misses(records))
     assert not records.problems.any()
 
 
-@pytest.mark.parametrize(
-    "design", [{}, {"rows": 50, "effect": 0.5, "censoring": 0.95}], ids=["strong effect", "rare events"]
-)
-def test_intervals_cover_a_fixed_truth(design):
-    study = Design(1, **PLAIN | design)
+@pytest.mark.parametrize("name", some_long(["strong effect", "rare events"], "strong effect"))
+def test_intervals_cover_a_fixed_truth(name):
+    study = Design(1, **PLAIN | STUDIES[name])
     records = pd.DataFrame(
         [each for replicate in range(25) for each in coverage.assess(study, replicate, ["fit_survival"])]
     )
-    for name in "coefficients", "curves":
-        assert stats.binom.cdf(records[name].sum(), len(records), 0.95) > 0.005
+    for quantity in "coefficients", "curves":
+        assert stats.binom.cdf(records[quantity].sum(), len(records), 0.95) > 0.005
 
 
 def test_a_wild_value_and_a_far_censoring_time_move_nothing():
@@ -70,6 +72,7 @@ def test_a_wild_value_and_a_far_censoring_time_move_nothing():
     assert moments(fit.survival(data.time.median()))[0] == pytest.approx(0.5, abs=0.02)
 
 
+@pytest.mark.long
 def test_many_small_strata_in_whole_periods_keep_the_effect():
     data = Design(3, **PLAIN | {"rows": 3000, "effect": 1.0, "ties": "heavy"}).simulate(0)
     estimate, _ = classical.grouped(data.x, data.time, data.cause)
@@ -114,6 +117,7 @@ def test_a_national_life_table_with_two_causes(function):
 
 
 @BOTH
+@pytest.mark.long
 def test_weights_give_the_answer_of_repeated_rows(function):
     table = life_table(150)[0].assign(dead=lambda f: f.cause > 0)
     options = {"time": "time", "event": "dead", "strata": "x", "progress": False}
@@ -133,6 +137,7 @@ def test_weights_give_the_answer_of_repeated_rows(function):
     )
 
 
+@pytest.mark.long
 def test_causes_have_one_prior_however_many_the_times(monkeypatch):
     rng = np.random.default_rng(0)
     options = {
@@ -156,7 +161,9 @@ def test_tied_events_fill_their_period_and_a_lone_one_is_exact():
     np.testing.assert_allclose(upper, [0.75, 1, 2, 4, 5, 5.5])
 
 
-@pytest.mark.parametrize("kernel", [None, kernels.Falling()], ids=["default", "falling"])
+@pytest.mark.parametrize(
+    "kernel", [None, pytest.param(kernels.Falling(), marks=pytest.mark.long)], ids=["default", "falling"]
+)
 def test_whole_periods_agree_with_the_table_and_nobody_is_immortal(kernel):
     people = np.array([420, 130, 75, 50, 325])
     fit = crmpp.fit_hazard(time=[1, 2, 3, 4, 4], event=[1, 1, 1, 1, 0], weights=people, kernel=kernel, **QUICK)
@@ -171,6 +178,7 @@ def test_whole_periods_agree_with_the_table_and_nobody_is_immortal(kernel):
     assert np.isfinite(fit.predict()["time"]).mean() > 0.999
 
 
+@pytest.mark.long
 def test_a_prior_function_may_use_any_name_and_need_set_nothing():
     def scaled():
         return crmpp.SurvivalPrior(

@@ -9,7 +9,7 @@ import crmpp
 from crmpp import kernels, levy
 from crmpp.fit.smooth import nodes
 from tests.fits.cases import COX, SURVIVAL, arguments, assert_agree, competing, converged, in_r_order, moments
-from tests.support import assert_mean, reference, some_long
+from tests.support import assert_mean, reference, some_further
 
 
 def assert_near(draws, expected):
@@ -17,13 +17,13 @@ def assert_near(draws, expected):
     np.testing.assert_array_less(np.abs(mean - expected), 2 * sd)
 
 
-@pytest.mark.parametrize("case", some_long(SURVIVAL, "gehan", "veteran", "channing_from_816"))
+@pytest.mark.parametrize("case", some_further(SURVIVAL, "gehan", "veteran", "channing_from_816"))
 def test_curves_follow_kaplan_meier(case):
     answers, options = arguments("survival", case)
     assert_near(converged(crmpp.fit_hazard(**options)).survival(answers["times"]), answers["km"])
 
 
-@pytest.mark.parametrize("case", some_long(COX, "veteran", "lung"))
+@pytest.mark.parametrize("case", some_further(COX, "veteran", "lung"))
 def test_coefficients_follow_coxph(case):
     answers, options = arguments("cox", case)
     mean, _ = in_r_order(converged(crmpp.fit_hazard(**options)), answers)
@@ -42,6 +42,7 @@ def test_incidence_follows_aalen_johansen(case):
     np.testing.assert_allclose(incidence.sum("mark") + fit.survival(answers["times"]), 1, atol=1e-9)
 
 
+@pytest.mark.long
 def test_intervals_follow_turnbull():
     frame = crmpp.datasets.bcdeter()
     fit = converged(crmpp.fit_hazard(frame, time=("lower", "upper"), strata="treat", progress=False))
@@ -56,13 +57,14 @@ def test_intervals_follow_turnbull():
     assert_near(converged(whole).survival(answers["times"]), answers["npmle_surv"])
 
 
-@pytest.mark.parametrize("case", some_long(["cgd", "cgd_placebo", "cgd_interferon", "bladder_exact"], "cgd"))
+@pytest.mark.parametrize("case", some_further(["cgd", "cgd_placebo", "cgd_interferon", "bladder_exact"], "cgd"))
 def test_recurrent_events_follow_the_mean_count(case):
     answers, frame = reference("recurrent", case)
     fit = converged(crmpp.fit_hazard(frame, entry="start", time="stop", event="event", progress=False))
     assert_near(fit.cumulative_hazard(answers["times"]), answers["mean"])
 
 
+@pytest.mark.long
 def test_panel_counts_follow_the_exact_times_they_came_from():
     answers = reference("recurrent", "bladder_exact")[0]
     fit = converged(
@@ -72,7 +74,8 @@ def test_panel_counts_follow_the_exact_times_they_came_from():
     assert fit.loo().score == "counts"
 
 
-@pytest.mark.parametrize("case", some_long(["kidney", "cgd"], "kidney"))
+@pytest.mark.parametrize("case", some_further(["kidney", "cgd"], "kidney"))
+@pytest.mark.long
 def test_frailty(case):
     answers, options = arguments("frailty", case)
     interval = crmpp.bands(converged(crmpp.fit_hazard(**options, frailty="id")).frailty_variance, prob=0.8)
@@ -108,6 +111,7 @@ def test_default_sampler_agrees_with_gibbs_on_exact_times(monkeypatch):
     assert_agree(default.coefficients, exact.coefficients)
 
 
+@pytest.mark.long
 def test_monotone_kernel_with_few_cells_is_flagged():
     with pytest.warns(crmpp.ConvergenceWarning, match="cells are too coarse"):
         fit = crmpp.fit_hazard(
@@ -167,6 +171,7 @@ def test_a_million_events_need_no_longer_chains(hazard):
     np.testing.assert_array_less(np.abs(mean - hazard(at)), np.minimum(3.5 * sd, 0.05))
 
 
+@pytest.mark.long
 def test_times_rounded_to_years_give_a_hazard_without_yearly_spikes():
     years = np.arange(1.0, 14)
     counts = np.round(-400_000 * np.diff(np.exp(-0.1 * np.arange(13)), append=0))

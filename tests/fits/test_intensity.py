@@ -82,6 +82,7 @@ def test_flat_intensity_does_not_sag_at_the_edges():
     )
 
 
+@pytest.mark.long
 def test_polygon_with_a_hole_types_and_a_factor(tmp_path):
     window = shapely.Point(0, 0).buffer(1).difference(shapely.box(-0.3, -0.3, 0.3, 0.3))
     rng, axis = np.random.default_rng(0), np.arange(-0.95, 1, 0.1)
@@ -202,6 +203,7 @@ def office():
     return fit, counts[is_open(hours)], counts[~is_open(hours)]
 
 
+@pytest.mark.long
 def test_office_hours_over_a_year_in_a_time_zone(office):
     fit, during, outside = office
     error = np.sqrt(1 / during.sum() + 1 / outside.sum())
@@ -219,6 +221,7 @@ def test_office_hours_over_a_year_in_a_time_zone(office):
     ax.figure.savefig(io.BytesIO())
 
 
+@pytest.mark.long
 def test_an_inaccurate_rule_is_reported_and_can_be_mended(office, monkeypatch):
     fit = copy.deepcopy(office[0])
     edges = even_edges(fit.pattern.region.bounds, 365)  # every centre is at noon
@@ -250,7 +253,7 @@ def test_bad_input_is_explained():
             crmpp.fit_intensity(points, window, **options)
 
 
-@pytest.mark.long
+@pytest.mark.further
 @pytest.mark.parametrize("case", ["redwoodfull", "chorley", "bei", "bei with covariates"])
 def test_defaults_converge_on_real_patterns(case):
     frame, window, covariates = reference("point_patterns", case.split()[0])[1], [(0, 1000), (0, 500)], None

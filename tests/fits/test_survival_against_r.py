@@ -3,7 +3,7 @@ import pytest
 
 import crmpp
 from tests.fits.cases import COX, SURVIVAL, arguments, competing, in_r_order, moments
-from tests.support import assert_mean, reference, some_long
+from tests.support import assert_mean, reference, some_further
 
 
 @pytest.mark.parametrize("case", SURVIVAL)
@@ -29,7 +29,7 @@ def test_curves_and_restricted_means(case):
     )
 
 
-@pytest.mark.parametrize("case", some_long(COX, "gehan", "lung", "veteran", "flchain", "heart"))
+@pytest.mark.parametrize("case", some_further(COX, "gehan", "lung", "veteran", "flchain", "heart"))
 def test_cox_coefficients(case):
     answers, options = arguments("cox", case)
     mean, sd = in_r_order(crmpp.fit_survival(**options), answers)
@@ -48,6 +48,7 @@ def test_competing_risks(case):
     np.testing.assert_allclose(incidence.sum("mark") + fit.survival(answers["times"]), 1, atol=1e-9)
 
 
+@pytest.mark.long
 def test_cause_specific_effects():
     _, options = competing("mgus2")
     fit = crmpp.fit_survival(**options, covariates="age + sex", draws=300)
@@ -66,7 +67,8 @@ def test_cause_specific_effects():
     )
 
 
-@pytest.mark.parametrize("case", some_long(["kidney", "cgd"], "kidney"))
+@pytest.mark.parametrize("case", some_further(["kidney", "cgd"], "kidney"))
+@pytest.mark.long
 def test_frailty(case):
     answers, options = arguments("frailty", case)
     fit = crmpp.fit_survival(**options, frailty="id")
@@ -77,6 +79,7 @@ def test_frailty(case):
     )
 
 
+@pytest.mark.long
 def test_nuts_agrees_with_the_default_sampler():
     _, options = arguments("cox", "veteran")
     quick, nuts = crmpp.fit_survival(**options), crmpp.fit_survival(**options, method="nuts")
@@ -87,7 +90,7 @@ def test_nuts_agrees_with_the_default_sampler():
     np.testing.assert_allclose(first["sd"], second["sd"], rtol=0.08)
 
 
-@pytest.mark.parametrize("size", some_long([2, 20], 2))
+@pytest.mark.parametrize("size", some_further([2, 20], 2))
 def test_many_small_strata_do_not_bias_the_effects(size):
     rng = np.random.default_rng(0)
     x, stratum = rng.normal(size=(4000 // size, size)), np.arange(4000) // size

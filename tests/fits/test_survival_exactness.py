@@ -16,7 +16,7 @@ from crmpp.distributions import FergusonKlass, FixedJump, NeutralToTheRight
 from crmpp.infer import LaplaceMetropolis, independent
 from crmpp.observations import deaths
 from tests.fits.cases import assert_agree, moments
-from tests.support import assert_mean, reference, run_mcmc, some_long, standard_error
+from tests.support import assert_mean, reference, run_mcmc, some_further, standard_error
 
 GEHAN = crmpp.datasets.gehan().query("treat == '6-MP'")
 TIMES = np.array([0.7, 6.0, 10.5, 23.0, 35.0, 60.0])
@@ -68,6 +68,7 @@ def test_kaplan_meier_is_the_limit():
     assert_mean(pooled(fit_gehan(levy.BetaProcess(1.0, 1e-8), draws=4000).survival(answers["times"])), answers["km"])
 
 
+@pytest.mark.long
 def test_dirichlet_posterior_is_dirichlet():
     times, marks = np.array([1.0, 2, 2, 5, 9]), np.array([[0.0, 0], [1, 2], [1, 2], [-1, 0.5], [3, 1]])
     prior = crmpp.SurvivalPrior(
@@ -138,7 +139,8 @@ def test_posterior_ranks_of_the_truth_are_uniform(discount, c):
         assert stats.chisquare(np.bincount(ranks // 10, minlength=10)).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("covariates", some_long([None, "x"], "x"))
+@pytest.mark.parametrize("covariates", some_further([None, "x"], "x"))
+@pytest.mark.long
 def test_pooling_event_times_meets_the_accuracy_rule(covariates, monkeypatch):
     rng = np.random.default_rng(0)
     x = rng.normal(size=5000)
@@ -210,6 +212,7 @@ def test_written_out_model_agrees_with_the_integrated_one():
             )
 
 
+@pytest.mark.long
 def test_hyperparameters_can_have_priors():
     def prior():
         c, rate = numpyro.sample("c", dist.LogNormal(1.0, 0.7)), numpyro.sample("rate", dist.LogNormal(-3.0, 0.5))
@@ -239,6 +242,7 @@ def test_interpolated_draws_agree_with_evaluated_ones(monkeypatch):
     assert (quick.coefficients == exact.coefficients).mean() > 0.99
 
 
+@pytest.mark.long
 def test_the_looser_tolerance_for_costly_data_meets_the_accuracy_rule(monkeypatch):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(3000, 10))).add_prefix("x")
@@ -251,6 +255,7 @@ def test_the_looser_tolerance_for_costly_data_meets_the_accuracy_rule(monkeypatc
     assert_agree(quick.coefficients, exact.coefficients)
 
 
+@pytest.mark.long
 def test_a_baseline_gets_the_quadrature_for_ties_that_its_coefficients_did_without(monkeypatch):
     """The first stage is made to return a draw far in the tail, where the series for ties fails."""
     rng = np.random.default_rng(0)

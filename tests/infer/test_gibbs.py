@@ -16,7 +16,7 @@ import crmpp
 from crmpp import kernels, levy
 from crmpp.distributions import MixtureHazard, PanelCounts, PoissonProcess
 from crmpp.infer import MixtureGibbs
-from tests.support import assert_mean, finished_mcmc, run_mcmc, some_long, standard_error
+from tests.support import assert_mean, finished_mcmc, run_mcmc, some_further, standard_error
 
 TIME = np.array([0.11, 0.23, 0.3, 0.42, 0.55, 0.62, 0.8, 0.95])
 EVENT = np.array([1, 1, 1, 0, 1, 1, 0, 1])
@@ -116,7 +116,7 @@ CASES = [(k, p) for k in KERNELS for p in ("gamma", "generalized gamma")] + [
 
 @pytest.mark.parametrize(
     ("kernel_name", "levy_name"),
-    some_long(CASES, ("Gaussian", "gamma")),
+    some_further(CASES, ("Gaussian", "gamma")),
 )
 def test_gibbs_and_nuts_match_enumeration(kernel_name, levy_name):
     (kernel, value, integral), (process, intensity) = KERNELS[kernel_name], LEVIES[levy_name]
@@ -132,9 +132,10 @@ def test_gibbs_and_nuts_match_enumeration(kernel_name, levy_name):
 
 @pytest.mark.parametrize(
     "base",
-    [pytest.param(dist.Uniform(), marks=pytest.mark.long), crmpp.Cells(Y[20::40], 0.0, np.full(50, 0.02))],
+    [dist.Uniform(), crmpp.Cells(Y[20::40], 0.0, np.full(50, 0.02))],
     ids=["diffuse", "discrete"],
 )
+@pytest.mark.long
 def test_coefficient_and_mass_are_updated_by_nuts(base):
     kernel, value, integral = KERNELS["Gaussian"]
     x = np.array([1.0, 1, -1, 1, -1, -1, 0, -1])
@@ -186,7 +187,8 @@ def test_intervals_panel_counts_points_and_strata():
 
 
 @pytest.mark.filterwarnings("ignore:There are not enough devices", "ignore:Some donated buffers")
-@pytest.mark.parametrize("chain_method", some_long(["sequential", "vectorized", "parallel", jax.vmap], "vectorized"))
+@pytest.mark.parametrize("chain_method", some_further(["sequential", "vectorized", "parallel", jax.vmap], "vectorized"))
+@pytest.mark.long
 def test_every_chain_method(chain_method, float32):
     kernel, value, integral = KERNELS["Gaussian"]
     gibbs = MixtureGibbs(censored_model(kernel, LEVIES["gamma"][0]))

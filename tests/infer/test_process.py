@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import some_long
+from tests.support import some_further
 
 USE_NUMPYRO = """
 import jax, numpyro
@@ -46,7 +46,7 @@ def python(code):
     return run.stdout.splitlines()
 
 
-@pytest.mark.parametrize("order", some_long(ORDERS, ORDERS[1]))
+@pytest.mark.parametrize("order", some_further(ORDERS, ORDERS[1]))
 def test_any_order_of_imports(order):
     python(order + USE_NUMPYRO)
 

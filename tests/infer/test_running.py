@@ -15,7 +15,7 @@ import pytest
 
 import crmpp
 from crmpp.infer import chains, workers
-from tests.support import some_long
+from tests.support import some_further
 
 VETERAN = {"data": crmpp.datasets.veteran(), "time": "time", "event": "event", "progress": False}
 SCRIPT = """
@@ -38,7 +38,7 @@ def summaries(devices):
     return cox.survival(10).values.ravel().tolist(), smooth.summary()[["mean", "sd", "ess"]].values.T.tolist()
 
 
-@pytest.mark.parametrize("processes", some_long([1, 2], 2), ids=["four devices", "two processes"])
+@pytest.mark.parametrize("processes", some_further([1, 2], 2), ids=["four devices", "two processes"])
 def test_devices_give_the_single_device_posterior(processes):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

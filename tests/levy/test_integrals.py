@@ -6,7 +6,7 @@ from scipy import stats
 
 from crmpp import levy
 from tests.levy.families import FAMILIES, increment, integral, size
-from tests.support import assert_mean, some_long
+from tests.support import assert_mean, some_further
 
 ARGUMENTS, LEVELS = [1e-6, 2.5, 1e4], [-5.0, 1.0]
 
@@ -23,7 +23,7 @@ def methods(process, tilt):
     }
 
 
-@pytest.mark.parametrize("name", some_long(FAMILIES, "gamma", "generalized gamma", "beta", "stable-beta", "custom"))
+@pytest.mark.parametrize("name", some_further(FAMILIES, "gamma", "generalized gamma", "beta", "stable-beta", "custom"))
 def test_methods_match_quadrature(name, precision):
     make, untilted = FAMILIES[name]
     process = make()

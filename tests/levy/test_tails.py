@@ -11,7 +11,7 @@ from jax.scipy.special import gammaln
 
 from crmpp import levy
 from tests.levy.families import FAMILIES
-from tests.support import some_long
+from tests.support import some_further
 
 MASSES = np.array([1e-10, 1e-5, 0.01, 0.3, 1.0, 4.0, 100.0, 1e4, 1e8])
 DISCOUNTS = [0.0, 1e-9, 1e-3, 0.25, 0.5, 0.9, 0.99]
@@ -105,7 +105,8 @@ def outputs(structure, values):
 jacobian_and_outputs = jax.jit(jax.jacrev(outputs, 1, has_aux=True), static_argnums=0)
 
 
-@pytest.mark.parametrize("name", some_long(FAMILIES, "generalized gamma", "stable-beta"))
+@pytest.mark.parametrize("name", some_further(FAMILIES, "generalized gamma", "stable-beta"))
+@pytest.mark.long
 def test_gradients_match_finite_differences(name):
     leaves, structure = jax.tree.flatten(FAMILIES[name][0]().tilt(0.2) if "custom" in name else FAMILIES[name][0]())
     values = np.array([*leaves, 0.1])

@@ -13,7 +13,7 @@ from scipy import stats
 from crmpp import SurvivalData, levy
 from crmpp.distributions import NeutralToTheRight
 from crmpp.numerics.laws import cumulative_hazard, inverse_cumulative_hazard
-from tests.support import assert_mean, some_long
+from tests.support import assert_mean, some_further
 
 
 def stable_beta(discount, c):
@@ -115,6 +115,7 @@ def test_500_tied_deaths_that_empty_the_risk_set(spread):
     assert found == pytest.approx(exact_log_likelihood("beta", grouped, np.exp(log_risk)), abs=1e-6)
 
 
+@pytest.mark.long
 def test_gradient_matches_finite_differences():
     data = SurvivalData(**ROWS)
 
@@ -169,7 +170,8 @@ def posterior(law, count=20_000):
     return jax.jit(jax.vmap(lambda key: law.sample_posterior(key).fixed))(jax.random.split(jax.random.key(0), count))
 
 
-@pytest.mark.parametrize("name", some_long(PRIORS, "beta", "gamma"))
+@pytest.mark.parametrize("name", some_further(PRIORS, "beta", "gamma"))
+@pytest.mark.long
 def test_fixed_jumps_given_covariates(name):
     rows = ROWS | {"weights": np.where(np.arange(10) == 4, 30, ROWS["weights"])}
     draws = posterior(
@@ -182,7 +184,8 @@ def test_fixed_jumps_given_covariates(name):
             assert_mean(np.exp(-u * draws[:, column]), float(expected), expected_error=1e-5)
 
 
-@pytest.mark.parametrize("name", some_long(["beta", "stable-beta", "gamma"], "stable-beta"))
+@pytest.mark.parametrize("name", some_further(["beta", "stable-beta", "gamma"], "stable-beta"))
+@pytest.mark.long
 def test_tied_marks_are_summed_over_their_orders(name):
     counts, density = [1, 1, 4], PRIORS[name][1]
     data = SurvivalData([2.0, 2, 2, 3], [1, 1, 1, 0], mark=[0, 1, 2, 0], weights=[*counts, 1])
@@ -212,6 +215,7 @@ def test_tied_marks_are_summed_over_their_orders(name):
     assert_mean(-np.expm1(-total) * z / total, np.average(shares, 0, weights))
 
 
+@pytest.mark.long
 def test_prior_predictive_is_the_dirichlet_urn():
     data = SurvivalData([1.0, 2.0], mark=[0.0, 1.0])
     law = NeutralToTheRight(levy.DirichletProcess(3.0), BASE, data, marks=dist.Normal(5.0, 1.0))
@@ -239,6 +243,7 @@ def test_any_base_keeps_its_far_tail(law, exact):
     np.testing.assert_allclose(inverse_cumulative_hazard(law, levels), times, rtol=1e-6)
 
 
+@pytest.mark.long
 def test_small_ties_beside_a_large_one_add_up_over_strata():
     def log_likelihood(time, log_risk, strata=None):
         data = SurvivalData(time, time < 2, strata=strata, weights=np.where(time < 2, 1, 10_000))

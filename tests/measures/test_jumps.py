@@ -13,7 +13,7 @@ import crmpp
 from crmpp import levy
 from crmpp.distributions import FergusonKlass, FixedJump, Increments
 from tests.levy.families import FAMILIES, increment, integral
-from tests.support import assert_mean, run_mcmc, some_long, standard_error
+from tests.support import assert_mean, run_mcmc, some_further, standard_error
 
 KEY = jax.random.key(0)
 
@@ -147,10 +147,11 @@ def assert_prior_moments(mass, total, chains=True):
 
 @pytest.mark.parametrize(
     ("site", "groups"),
-    some_long(
+    some_further(
         [*((site, None) for site in SITES), ("cells", 3), ("atoms", 3), ("jumps", 3)], ("cells", 3), ("jumps", None)
     ),
 )
+@pytest.mark.long
 def test_nuts_reproduces_the_prior(site, groups, float32):
     model = mass_and_total(SITES[site], groups)
     samples, _ = run_mcmc(NUTS(model, target_accept_prob=0.9), samples=5000)
@@ -172,10 +173,11 @@ def test_hmc_gibbs_reproduces_the_prior():
     assert_prior_moments(samples["mass"], samples["total"])
 
 
-@pytest.mark.parametrize("size", some_long([{"num_cells": 2}, {"num_jumps": 6}], {"num_jumps": 6}), ids=str)
+@pytest.mark.parametrize("size", some_further([{"num_cells": 2}, {"num_jumps": 6}], {"num_jumps": 6}), ids=str)
 @pytest.mark.parametrize(
-    "family", some_long([levy.GeneralizedGammaProcess, levy.StableBetaProcess], levy.GeneralizedGammaProcess)
+    "family", some_further([levy.GeneralizedGammaProcess, levy.StableBetaProcess], levy.GeneralizedGammaProcess)
 )
+@pytest.mark.long
 def test_every_parameter_can_have_a_prior(family, size):
     def model():
         mass = numpyro.sample("mass", dist.Gamma(4.0, 2.0))

@@ -9,7 +9,7 @@ from scipy import integrate
 import crmpp
 from crmpp import levy
 from tests.levy.families import FAMILIES, integral, size
-from tests.support import assert_mean, some_long
+from tests.support import assert_mean, some_further
 
 SIZES = [{"num_cells": 24}, {"num_jumps": 6}]
 
@@ -19,7 +19,7 @@ def draws_of(function, count=4000):
     return np.asarray(jax.jit(jax.vmap(lambda key: numpyro.handlers.seed(function, key)()))(keys))
 
 
-@pytest.mark.parametrize("name", some_long(FAMILIES, "gamma", "beta"))
+@pytest.mark.parametrize("name", some_further(FAMILIES, "gamma", "beta"))
 def test_laplace_functional_of_equation_1(name):
     make, density = FAMILIES[name]
     process = make()
@@ -54,6 +54,7 @@ def test_intensity_that_depends_on_location(sizes):
 
 
 @pytest.mark.parametrize("sizes", [{"num_cells": 4}, {"num_jumps": 40}], ids=str)
+@pytest.mark.long
 def test_totals_are_right_when_the_series_converges_slowly(sizes):
     processes = levy.GeneralizedGammaProcess(2.0, 0.99), levy.StableBetaProcess(2.0, 0.99, 1.0)
     totals = draws_of(
@@ -76,6 +77,7 @@ BASES = {
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("name", BASES)
+@pytest.mark.long
 def test_bases_of_every_kind_in_a_plate(name, sizes):
     (base, mean), mass = BASES[name], np.array([1.0, 3.0])
     sizes = {"num_cells": (4, 6)} if base.event_dim and "num_cells" in sizes else sizes

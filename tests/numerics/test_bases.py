@@ -9,7 +9,7 @@ from numpyro.distributions.transforms import AffineTransform, ExpTransform
 from scipy import special, stats
 
 from crmpp.numerics.laws import cumulative_hazard, log_hazard, quantile
-from tests.support import some_long
+from tests.support import some_further
 
 
 class Pair:
@@ -75,7 +75,7 @@ CASES = [(name, precision) for name in BASES for precision in ("float32", "float
 QUICK = [(name, "float32") for name in ("Gompertz", "Weibull", "Dagum", "scaled beta")]
 
 
-@pytest.mark.parametrize(("name", "precision"), some_long(CASES, *QUICK), indirect=["precision"])
+@pytest.mark.parametrize(("name", "precision"), some_further(CASES, *QUICK), indirect=["precision"])
 def test_hazards_and_their_gradients(name, precision):
     ours, theirs, far = BASES[name]
     times, parameters = np.array([0.0, 1e-9, 1e-3, 0.5, 1.0, 2.5, 4.0, far]), np.array([1.5, 0.8])

@@ -17,7 +17,7 @@ from crmpp.distributions import MixtureHazard, NeutralToTheRight
 from crmpp.infer import JitteredHMC
 from crmpp.results import loo
 from tests.results.conftest import OPTIONS
-from tests.support import finished_mcmc, some_long
+from tests.support import finished_mcmc, some_further, some_long
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(Pareto|shape parameter)", "ignore::DeprecationWarning", "ignore::PendingDeprecationWarning"
@@ -111,8 +111,8 @@ def hazard(X, time, event):
 PROGRAMS = {"spntr": (spntr, (X, crmpp.SurvivalData(TIME, EVENT))), "hazard": (hazard, (X, TIME, EVENT))}
 
 
-@pytest.mark.parametrize("precision", some_long(["float32", "float64"], "float32"), indirect=True)
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("precision", some_further(["float32", "float64"], "float32"), indirect=True)
+@pytest.mark.parametrize("name", some_long(PROGRAMS, "spntr"))
 def test_hand_written_programs_under_default_nuts(name, precision, cox):
     model, arguments = copy.deepcopy(PROGRAMS[name])  # JAX remembers the precision at which it saw an array
     jax.config.update("jax_disable_most_optimizations", name == "spntr")  # the other takes far more gradients
@@ -132,6 +132,7 @@ def test_hand_written_programs_under_default_nuts(name, precision, cox):
     assert fit.loo().elpd == pytest.approx(cox.loo().elpd, abs=12)
 
 
+@pytest.mark.long
 def test_jittered_hmc_converts():
     def model():
         mu = crmpp.sample_measure("mu", levy.GammaProcess(3.0, 0.3), dist.Uniform(-0.2, 1), num_cells=16)

@@ -152,6 +152,7 @@ def test_entry_tied_with_an_event_is_not_at_risk_for_it():
 
 
 @BOTH
+@pytest.mark.long
 def test_group_without_events_is_bounded_by_the_prior(function):
     with pytest.warns(UserWarning, match="no events where trt is 2"):
         fit = function(

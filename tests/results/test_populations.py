@@ -84,6 +84,7 @@ def mixed(request):
 
 
 @pytest.mark.parametrize("who", [{}, {"by": "x"}, {"new": {"x": [2], "site": [1]}}], ids=["strata", "by", "new"])
+@pytest.mark.long
 def test_every_curve_describes_the_same_people(mixed, who):
     """dΛ = dF / S, on a grid that holds every event time."""
     is_smooth = "num_nodes" in mixed.notes
@@ -98,6 +99,7 @@ def test_every_curve_describes_the_same_people(mixed, who):
 
 
 @pytest.mark.parametrize("function", [crmpp.fit_survival, crmpp.fit_hazard])
+@pytest.mark.long
 def test_recurrent_events_give_the_mean_count(function):
     answers, frame = reference("recurrent", "cgd")
     fit = function(frame, entry="start", time="stop", event="event", id="id", covariates="treat + age", **QUICK)

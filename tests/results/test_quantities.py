@@ -168,6 +168,7 @@ def test_merging_slight_rises_meets_the_accuracy_rule(quantity, monkeypatch):
     assert (abs((merged - exact).mean(("chain", "draw"))) < 0.05 * exact.std(("chain", "draw"))).all()
 
 
+@pytest.mark.long
 def test_a_prior_function_is_read_while_the_fit_is_made():
     concentration = [1e6]
 

@@ -111,6 +111,7 @@ def test_stein_predictive_is_the_posterior_mixture():
     assert np.isfinite(score(NormalPredictive(np.zeros(5)), np.zeros(5)))
 
 
+@pytest.mark.long
 def test_stein_dominates_the_flat_prior_which_dominates_plugging_in():
     means = np.array([0.0, 0.5, 2.0, 5.0, 20.0])[:, None] * np.eye(4)[0]
     choices = [("stein", False), ("flat", False), ("flat", True), ("stein", True)]
@@ -146,6 +147,7 @@ def test_process_agrees_with_the_counts_of_a_partition(scale, gamma):
     )
 
 
+@pytest.mark.long
 def test_improper_priors_in_a_program_convert_to_arviz():
     counts, points, kernel = np.array([0, 3, 1]), np.array([0.3, 0.35, 0.6]), kernels.Gaussian(0.1)
 

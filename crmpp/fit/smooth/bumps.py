@@ -19,6 +19,7 @@ _LEVELS, _EARLIEST_PLACES = np.array([0.02, 0.1, 0.5]), np.array([0.003, 0.015, 
 _FEWEST_BELOW = 5  # events below a lower quantile, for it to count
 _WARP_LENGTHS = np.linspace(1.3, 60, 680)
 _SPANNING_DECADES = (4.0, 8.0)  # lengths over which events come to be taken as doing so
+_BELOW_EARLIEST = 3.0  # how far the logarithm then reaches past the first few
 _ORDINARY_LENGTH = 9.0  # in a longer warp, the same power of time is a steeper line
 _TIGHT_SPREAD, _MOST_CROWDING, _FEWEST_TO_CROWD = 0.15, 0.8, 20
 
@@ -82,7 +83,7 @@ def choose_warp(subjects: Subjects) -> Warp:
     length = float(lengths[(_LEVELS * counts.sum() >= _FEWEST_BELOW) | (_LEVELS == 0.5)].max())
     if len(times):  # events that span decades have no flat start, so the logarithm must reach down to the first few
         earliest = np.quantile(times, min(0.5, 0.002 + 1.5 / counts.sum()), weights=counts, method="inverted_cdf")
-        reach = min(np.log1p(span / earliest), _WARP_LENGTHS[-1])
+        reach = min(np.log1p(span / earliest) + _BELOW_EARLIEST, _WARP_LENGTHS[-1])
         length += np.interp(length, _SPANNING_DECADES, [0, 1]) * max(reach - length, 0)
     warp = Warp(offset, span / np.expm1(length), length)
     centre, low, high = warp.place(quantiles[2:])
