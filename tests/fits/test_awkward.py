@@ -51,7 +51,8 @@ def test_both_fits_agree_with_the_classical_estimate(name):
     assert not records.problems.any()
 
 
-@pytest.mark.parametrize("name", some_long(["strong effect", "rare events"], "strong effect"))
+@pytest.mark.parametrize("name", ["strong effect", "rare events"])
+@pytest.mark.long
 def test_intervals_cover_a_fixed_truth(name):
     study = Design(1, **PLAIN | STUDIES[name])
     records = pd.DataFrame(
@@ -104,6 +105,7 @@ def life_table(size):
 
 
 @BOTH
+@pytest.mark.long
 def test_a_national_life_table_with_two_causes(function):
     table, truth = life_table(1e6)
     fit = function(table, time="time", event=table.cause > 0, mark="cause", covariates="x", weights="people", **QUICK)

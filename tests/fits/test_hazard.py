@@ -17,13 +17,13 @@ def assert_near(draws, expected):
     np.testing.assert_array_less(np.abs(mean - expected), 2 * sd)
 
 
-@pytest.mark.parametrize("case", some_further(SURVIVAL, "gehan", "veteran", "channing_from_816"))
+@pytest.mark.parametrize("case", some_further(SURVIVAL, "veteran"))
 def test_curves_follow_kaplan_meier(case):
     answers, options = arguments("survival", case)
     assert_near(converged(crmpp.fit_hazard(**options)).survival(answers["times"]), answers["km"])
 
 
-@pytest.mark.parametrize("case", some_further(COX, "veteran", "lung"))
+@pytest.mark.parametrize("case", some_further(COX, "veteran"))
 def test_coefficients_follow_coxph(case):
     answers, options = arguments("cox", case)
     mean, _ = in_r_order(converged(crmpp.fit_hazard(**options)), answers)
@@ -160,6 +160,7 @@ def test_guided_sampler_agrees_with_nuts_on_the_plain_program():
 @pytest.mark.parametrize(
     "hazard", [lambda t: 1.5 + 0 * t, lambda t: 1.5 + np.sin(5 * np.pi * t)], ids=["flat", "waves"]
 )
+@pytest.mark.long
 def test_a_million_events_need_no_longer_chains(hazard):
     edges, at = np.linspace(0, 1, 3001), np.linspace(0.1, 0.9, 9)
     alive = np.exp(-integrate.cumulative_trapezoid(hazard(edges), edges, initial=0))

@@ -3,10 +3,10 @@ import pytest
 
 import crmpp
 from tests.fits.cases import COX, SURVIVAL, arguments, competing, in_r_order, moments
-from tests.support import assert_mean, reference, some_further
+from tests.support import assert_mean, reference, some_further, some_long
 
 
-@pytest.mark.parametrize("case", SURVIVAL)
+@pytest.mark.parametrize("case", some_long(SURVIVAL, "gehan", "veteran", "channing_from_816"))
 def test_curves_and_restricted_means(case):
     answers, options = arguments("survival", case)
     fit = crmpp.fit_survival(**options)
@@ -29,7 +29,7 @@ def test_curves_and_restricted_means(case):
     )
 
 
-@pytest.mark.parametrize("case", some_further(COX, "gehan", "lung", "veteran", "flchain", "heart"))
+@pytest.mark.parametrize("case", some_further(COX, "lung", "veteran", "heart"))
 def test_cox_coefficients(case):
     answers, options = arguments("cox", case)
     mean, sd = in_r_order(crmpp.fit_survival(**options), answers)
@@ -38,7 +38,7 @@ def test_cox_coefficients(case):
     np.testing.assert_allclose(sd, answers["efron_se"], rtol=spread)
 
 
-@pytest.mark.parametrize("case", ["mgus2", "flchain"])
+@pytest.mark.parametrize("case", some_long(["mgus2", "flchain"], "mgus2"))
 def test_competing_risks(case):
     answers, options = competing(case)
     fit = crmpp.fit_survival(**options, draws=300)

@@ -16,7 +16,7 @@ from crmpp.distributions import FergusonKlass, FixedJump, NeutralToTheRight
 from crmpp.infer import LaplaceMetropolis, independent
 from crmpp.observations import deaths
 from tests.fits.cases import assert_agree, moments
-from tests.support import assert_mean, reference, run_mcmc, some_further, standard_error
+from tests.support import assert_mean, reference, run_mcmc, some_further, some_long, standard_error
 
 GEHAN = crmpp.datasets.gehan().query("treat == '6-MP'")
 TIMES = np.array([0.7, 6.0, 10.5, 23.0, 35.0, 60.0])
@@ -49,7 +49,10 @@ def closed_form(discount, c, power, t):
     return moment
 
 
-@pytest.mark.parametrize(("discount", "c"), [(0, 0.05), (0, 1.0), (0, 30.0), (0, 1e4), (0.5, 1.0), (0.9, 2.0)])
+@pytest.mark.parametrize(
+    ("discount", "c"),
+    some_long([(0, 0.05), (0, 1.0), (0, 30.0), (0, 1e4), (0.5, 1.0), (0.9, 2.0)], (0, 0.05), (0, 1.0)),
+)
 def test_draws_have_the_closed_form_mean_and_variance(discount, c):
     fit = fit_gehan(levy.StableBetaProcess(1.0, discount, c) if discount else levy.BetaProcess(1.0, c), draws=4000)
     draws = pooled(fit.survival(TIMES))
@@ -233,6 +236,7 @@ def test_hyperparameters_can_have_priors():
     assert_mean(np.log(fit.posterior["rate"]), (weights * log_rate).sum(), chains=True)
 
 
+@pytest.mark.long
 def test_interpolated_draws_agree_with_evaluated_ones(monkeypatch):
     options = {"time": "time", "event": "event", "covariates": "karno + age", "progress": False}
     quick = crmpp.fit_survival(crmpp.datasets.veteran(), **options)

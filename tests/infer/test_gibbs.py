@@ -213,6 +213,7 @@ def test_kernel_pickles():
     assert pickle.loads(pickle.dumps(MixtureGibbs(record_hazard, max_clusters=5)))._sizes.max_clusters == 5
 
 
+@pytest.mark.long
 def test_running_out_of_clusters_is_reported():
     cramped = MixtureGibbs(censored_model(kernels.Gaussian(0.2), levy.GammaProcess(50.0)), max_clusters=2)
     mcmc = finished_mcmc(cramped, warmup=400, samples=20)

@@ -103,6 +103,7 @@ def gamma_shape(v):
 
 
 @pytest.mark.parametrize("mass", [1e-4, 0.3, 5.0, 1e4])
+@pytest.mark.long
 def test_inverted_density_matches_the_gamma_density(mass):
     process = levy.CustomProcess(gamma_shape, mass=mass)
     quantiles = stats.loggamma(mass).ppf([1e-9, 0.02, 0.5, 0.98, 1 - 1e-9])

@@ -76,6 +76,7 @@ def test_named_special_cases(precision):
         assert_tails_match(levy.BetaProcess(1.0, c), lambda x, c=c: beta_tail(0, c, x), precision)
 
 
+@pytest.mark.long
 def test_custom_tails(precision):
     positive = levy.CustomProcess(lambda v, s: -(1 + s) * jnp.log(v) - 2 * v - gammaln(1 - s), params=(0.0,))
     unit = levy.CustomProcess(lambda v, c: jnp.log(c / v) + (c - 1) * jnp.log1p(-v), "unit", params=(1.0,))
@@ -129,6 +130,7 @@ def test_gradient_in_the_discount_is_continuous_at_zero(family):
     "process",
     [levy.GammaProcess(3.0), levy.BetaProcess(1.0, 0.01), levy.StableBetaProcess(1.0, np.array([0.1, 0.9]), 2.0)],
 )
+@pytest.mark.long
 def test_table_for_large_arrays_is_as_accurate_as_the_solver(process):
     log_xi = np.linspace(-12, 6, 20_000)[:, None] + np.zeros(process.batch_shape)
     np.testing.assert_allclose(

@@ -13,7 +13,7 @@ from scipy import stats
 from crmpp import SurvivalData, levy
 from crmpp.distributions import NeutralToTheRight
 from crmpp.numerics.laws import cumulative_hazard, inverse_cumulative_hazard
-from tests.support import assert_mean, some_further
+from tests.support import assert_mean, some_further, some_long
 
 
 def stable_beta(discount, c):
@@ -86,7 +86,7 @@ def log_likelihood(prior, data, log_risk=None, **options):
     return NeutralToTheRight(prior, BASE, data, log_risk, **options).log_prob(data.values)
 
 
-@pytest.mark.parametrize("name", PRIORS)
+@pytest.mark.parametrize("name", some_long(PRIORS, "beta", "gamma"))
 def test_likelihood_with_ties_weights_and_late_entry(name):
     data, prior = SurvivalData(**ROWS), PRIORS[name][0]()
     assert log_likelihood(prior, data, LOG_RISK) == pytest.approx(
@@ -96,6 +96,7 @@ def test_likelihood_with_ties_weights_and_late_entry(name):
 
 
 @pytest.mark.parametrize("name", ["beta", "stable-beta", "gamma"])
+@pytest.mark.long
 def test_likelihood_across_the_switch_from_series_to_quadrature(name):
     for survivors in (8, 20, 30, 45, 70, 3000):
         rows = ROWS | {
@@ -141,6 +142,7 @@ def test_strata_add_and_weights_repeat():
     assert whole == pytest.approx(float(parts), abs=1e-9)
 
 
+@pytest.mark.long
 def test_small_early_risk_sets_survive_float32():
     rng = np.random.default_rng(0)
     entry = np.concatenate([[0.0, 0.0], rng.uniform(2, 3, 20_000)])
@@ -236,6 +238,7 @@ def test_prior_predictive_is_the_dirichlet_urn():
         (dist.Uniform(0.0, 4000.0), lambda t: 1 - t / 4000),
     ],
 )
+@pytest.mark.long
 def test_any_base_keeps_its_far_tail(law, exact):
     times = np.array([0.5, 3.0, 40.0, 2000.0])
     levels = cumulative_hazard(law, times)

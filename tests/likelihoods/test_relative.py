@@ -65,6 +65,7 @@ def test_the_gradient_under_ties_is_the_slope():
         np.testing.assert_allclose(function(b)[1], (function(b + 1e-3)[0] - function(b - 1e-3)[0]) / 2e-3, atol=2e-3)
 
 
+@pytest.mark.long
 def test_posterior_draws_have_the_closed_form_moments():
     rows = ROWS | {"weights": np.where(np.arange(10) == 3, 40, ROWS["weights"])}
     data, times = SurvivalData(**rows), np.array([0.8, 3.0, 7.5, 12.0])

@@ -57,6 +57,7 @@ def test_fixed_jumps_match_quadrature(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.long
 def test_increments_have_the_laplace_transform(name):
     make, density = FAMILIES[name]
     process, probs, u = make(), np.array([0.01, 0.3, 0.69]), np.array([4.0, 0.5, 1.0])
@@ -82,6 +83,7 @@ TOTALS = [
 
 
 @pytest.mark.parametrize("process", TOTALS, ids=repr)
+@pytest.mark.long
 def test_totals_follow_their_density(process):
     """The density's integral between neighbouring sample quantiles is the share of draws that lies there."""
     draws = np.asarray(draw(Increments(process, np.ones(3)), 14_000))
@@ -193,6 +195,7 @@ def test_every_parameter_can_have_a_prior(family, size):
     )
 
 
+@pytest.mark.long
 def test_svi_finds_a_conjugate_posterior():
     counts = np.array([0, 3, 30])
 

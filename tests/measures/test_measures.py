@@ -20,6 +20,7 @@ def draws_of(function, count=4000):
 
 
 @pytest.mark.parametrize("name", some_further(FAMILIES, "gamma", "beta"))
+@pytest.mark.long
 def test_laplace_functional_of_equation_1(name):
     make, density = FAMILIES[name]
     process = make()

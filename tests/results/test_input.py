@@ -135,6 +135,7 @@ def test_dropped_rows_are_counted():
     ],
     ids=["events at 0", "no events", "no censoring", "one row", "equal times"],
 )
+@pytest.mark.long
 def test_degenerate_data_give_a_proper_fit(function, times, events, at, low, high):
     fit = function(time=times, event=events, **QUICK)
     assert low < fit.survival(at).mean() < high
@@ -164,6 +165,7 @@ def test_group_without_events_is_bounded_by_the_prior(function):
 @BOTH
 @settings(max_examples=3)
 @given(st.randoms(use_true_random=True), st.sampled_from([1 / 365.25, 86_400.0, 1.0]), st.sampled_from([1e6, -3.0]))
+@pytest.mark.long
 def test_invariance_to_order_unit_and_shift(function, random, unit, shift):
     options, times = COLUMNS | QUICK | {"covariates": "karno"}, np.array([20.0, 100, 300])
     shuffled = CLEAN.iloc[random.sample(range(137), 137)]

@@ -126,6 +126,7 @@ def test_stein_dominates_the_flat_prior_which_dominates_plugging_in():
 
 
 @pytest.mark.parametrize(("scale", "gamma"), [(0.5, 0.0), (np.inf, 0.0), (np.inf, 2.0)])
+@pytest.mark.long
 def test_process_agrees_with_the_counts_of_a_partition(scale, gamma):
     posterior = GammaPoissonPosterior([0.1, 0.2, 0.2, 0.9], 3.0, dist.Uniform(), 2.0, scale, gamma)
     counts = PoissonPredictive([3, 1], 1.5, gamma, 2 + 1 / scale, 1.5)
