@@ -6,7 +6,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # Tests spend most of their time compiling, which this cuts by a third. Their subprocesses inherit it.
-os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=1 {os.environ.get('XLA_FLAGS', '')}"
+flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=1"]
+if jax.__version_info__ < (0, 11):
+    flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+# Each core already runs a worker, and BLAS's idle threads would spin against them.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 matplotlib.use("Agg")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
