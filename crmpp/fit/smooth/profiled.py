@@ -17,8 +17,8 @@ from crmpp.fit.priors import read_prior
 from crmpp.infer.chains import Run
 from crmpp.models.priors import MixturePrior, SurvivalPrior, is_program, settle
 from crmpp.numerics.arrays import Host
-from crmpp.results.survival.at_risk import ends_within_periods
-from crmpp.results.survival.risk_totals import Spans, fill_empty, total_risks
+from crmpp.results.survival.at_risk import HazardClock
+from crmpp.results.survival.risk_totals import fill_empty, total_risks
 from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.smooth import MixtureBaseline
 
@@ -49,10 +49,10 @@ def _share_exposed(depth: Host) -> Host:
 
 def log_risk_changes(sample: Sample, baseline: MixtureBaseline, edges: Host) -> Host:
     """The log of each draw's total risk between `edges`, over that at the mean, by (draw, cause, stratum, cell)."""
-    subjects, ends = sample.subjects, ends_within_periods(sample, baseline, _share_exposed)
+    subjects, clock = sample.subjects, HazardClock(sample, baseline, _share_exposed)
     changes = np.zeros((len(sample.effects), len(baseline.measures[0]), subjects.num_strata, len(edges) - 1))
     for stratum, rows in enumerate(sample.rows_by_stratum):
-        spans = Spans.in_time(subjects.start[rows], ends[rows], subjects.weights[rows], edges)
+        spans = clock.spans(stratum, edges)
         for cause, at_mean in enumerate(spans.totals(np.exp(sample.mean_log_risks(rows))).T):
             if at_mean.any():
                 ratios = total_risks(sample, rows, spans, cause) / np.maximum(at_mean, 1e-300)

@@ -44,9 +44,8 @@ def _edges(sample: "Sample", rows: Host) -> Host:
     )
 
 
-def _mean_risks(sample: "Sample", rows: Host, ends: Host, edges: Host, cause: int) -> Host:
+def _mean_risks(sample: "Sample", rows: Host, spans: Spans, cause: int) -> Host:
     """Of the time lived in each cell, shaped (draw, cell). Where nobody is at risk, the last mean holds."""
-    spans = Spans.in_time(sample.subjects.start[rows], ends, sample.subjects.weights[rows], edges)
     lived = spans.totals(np.ones(len(rows)))
     return fill_empty(total_risks(sample, rows, spans, cause) / np.maximum(lived, 1e-300), lived == 0)
 
@@ -75,30 +74,38 @@ class _AtRiskMixture(MixtureBaseline):
         return np.append(super().nodes(stratum), self.edges[stratum])[None]
 
 
-def ends_within_periods(sample: "Sample", baseline: MixtureBaseline, share: Callable[[Host], Host]) -> Host:
-    """When each row ends. One whose event lies in a period lives a `share` of it, given its typical hazard over it."""
-    (lower, upper), some = (
-        event_bounds(sample.subjects),
-        baseline.subset(slice(0, None, max(1, len(sample.effects) // 64))),
-    )
-    ends = lower.copy()
-    for stratum, rows in enumerate(sample.rows_by_stratum):
-        if len(rows := rows[upper[rows] > lower[rows]]):
-            times, which = np.unique(np.append(lower[rows], upper[rows]), return_inverse=True)
-            before, after = np.split(some.cumulative(times, stratum).mean(0)[which], 2)
-            depth = (np.exp(sample.mean_log_risks(rows)) * (after - before)).sum(1)
-            ends[rows] += share(depth) * (upper[rows] - lower[rows])
-    return ends
+class HazardClock:
+    """Time as a typical draw's cumulative hazard, so that exposure counts most where the hazard is highest.
+
+    A row whose event lies in a period lives a `share` of it, which is a function of its hazard over that period.
+    """
+
+    def __init__(self, sample: "Sample", baseline: MixtureBaseline, share: Callable[[Host], Host]) -> None:
+        self.sample, self.share, self.bounds = sample, share, event_bounds(sample.subjects)
+        self.baseline = baseline.subset(slice(0, None, max(1, len(sample.effects) // 32)))
+
+    def spans(self, stratum: int, edges: Host) -> Spans:
+        """Of the stratum's rows, over the cells between these times."""
+        subjects, rows = self.sample.subjects, self.sample.rows_by_stratum[stratum]
+        lower, upper = (bound[rows] for bound in self.bounds)
+        within, nodes = upper > lower, np.union1d(self.baseline.nodes(stratum), edges)
+        nodes = nodes[: np.searchsorted(nodes, max(edges[-1], upper.max())) + 1]
+        by_cause = np.maximum.accumulate(self.baseline.cumulative(nodes, stratum).mean(0))
+        start, end, at_edges = (np.interp(t, nodes, by_cause.sum(1)) for t in (subjects.start[rows], lower, edges))
+        rises = np.column_stack(
+            [np.interp(upper[within], nodes, z) - np.interp(lower[within], nodes, z) for z in by_cause.T]
+        )
+        depth = (np.exp(self.sample.mean_log_risks(rows[within])) * rises).sum(1)
+        end[within] += self.share(depth) * rises.sum(1)
+        return Spans.in_time(start, end, subjects.weights[rows], at_edges)
 
 
 def _mixture_at_risk(sample: "Sample", baseline: MixtureBaseline) -> _AtRiskMixture:
-    ends, result = ends_within_periods(sample, baseline, _share_survived), _AtRiskMixture(**vars(baseline))
-    for rows, causes in zip(sample.rows_by_stratum, baseline.measures, strict=True):
-        edges = _edges(sample, rows)
-        result.edges.append(edges)
-        result.mean_risks.append(
-            np.stack([_mean_risks(sample, rows, ends[rows], edges, k) for k in range(len(causes))], -1)
-        )
+    clock, result = HazardClock(sample, baseline, _share_survived), _AtRiskMixture(**vars(baseline))
+    for stratum, rows in enumerate(sample.rows_by_stratum):
+        result.edges.append(_edges(sample, rows))
+        spans, causes = clock.spans(stratum, result.edges[-1]), range(len(baseline.measures[stratum]))
+        result.mean_risks.append(np.stack([_mean_risks(sample, rows, spans, cause) for cause in causes], -1))
     return result
 
 
@@ -118,10 +125,9 @@ def _jump_risks(sample: "Sample", rows: Host, measure: StepMeasure, cause: int, 
     # Within a block of pooled times, each counts by its part of the block's jump.
     expected = own / total
     part = expected / np.bincount(block, expected)[block]
-    jump = np.bincount(
-        block[of_atom],
-        measure.fixed.mean(0)[measure.event_block] / np.bincount(measure.event_block)[measure.event_block],
-    )
+    # A stored jump is a block of times or, if the measure carries marks, one of a time's atoms.
+    of_jump = block[of_atom][np.unique(measure.event_block, return_index=True)[1]]
+    jump = np.bincount(of_jump, measure.fixed.mean(0))
     clock = np.append(0.0, part.cumsum())
     clock[np.flatnonzero(np.diff(block, prepend=-1, append=-1))] = np.arange(block[-1] + 2)
 
@@ -133,13 +139,13 @@ def _jump_risks(sample: "Sample", rows: Host, measure: StepMeasure, cause: int, 
     start, end, blocks = clock[entered], clock[left], block[-1] + 1
     lived = Spans(start, end - unlived(crude[last]), weights, blocks).totals(np.ones(len(rows)))
     spans = Spans(start, end - unlived(risks * (jump[block] * part)[last]), weights, blocks)
-    of_jump = block[of_atom][np.unique(measure.event_block, return_index=True)[1]]
     return (total_risks(sample, rows, spans, cause) / lived)[:, of_jump]
 
 
 def _measure_at_risk(sample: "Sample", rows: Host, measure: StepMeasure, cause: int, has_rivals: bool) -> StepMeasure:
-    edges = _edges(sample, rows)
-    risks = _mean_risks(sample, rows, sample.subjects.time[rows], edges, cause)
+    subjects, edges = sample.subjects, _edges(sample, rows)
+    spans = Spans.in_time(subjects.start[rows], subjects.time[rows], subjects.weights[rows], edges)
+    risks = _mean_risks(sample, rows, spans, cause)
     middles = (measure.grid[:, 1:] + measure.grid[:, :-1]) / 2
     return replace(
         measure,

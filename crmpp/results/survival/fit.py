@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,36 +19,11 @@ from crmpp.results.survival import empirical, evaluate, functionals, proportiona
 from crmpp.results.survival.at_risk import at_risk_baseline
 from crmpp.results.survival.baseline import Baseline
 from crmpp.results.survival.functionals import Curves
-from crmpp.results.survival.population import Effects, Members, individuals
+from crmpp.results.survival.people import Population, describe
+from crmpp.results.survival.population import Effects, individuals
 from crmpp.results.survival.replicates import replicate_curves
 from crmpp.results.survival.selection import Sample
 from crmpp.results.survival.smooth import MixtureBaseline
-
-
-class _Population(NamedTuple):
-    """All that a curve needs to know of the people it describes. `label` says who they are."""
-
-    baseline: Baseline
-    effects: Effects
-    members: Members
-    coords: dict[str, Any]
-    label: str
-
-    @property
-    def is_mixed(self) -> bool:
-        """Whether any curve stands for people of different risks."""
-        return self.effects.frailty_variance is not None or len(self.members) > self.members.curve[-1] + 1
-
-
-def _describe(who: dict[str, Any], has_frailty: bool) -> str:
-    given = {name for name, value in who.items() if value is not None}
-    if given & {"new", "log_risk"}:
-        label = "each given row"
-    else:
-        label = f"average over the {'given rows' if 'over' in given else 'subjects'}"
-    if "by" in given:
-        label += f", with {who['by'] if isinstance(who['by'], str) else next(iter(who['by']))} set to each value"
-    return label + ", frailty averaged out" * has_frailty
 
 
 @dataclass(repr=False, eq=False)
@@ -99,22 +74,22 @@ class SurvivalFit(Fit):
     def _at_risk(self) -> Baseline:
         return at_risk_baseline(self.sample, self.baseline) if self.sample.has_effects else self.baseline
 
-    def _population(self, who: dict[str, Any]) -> _Population:
+    def _population(self, who: dict[str, Any]) -> Population:
         sample = self.sample
         sample.check_arguments(who)
         if not sample.has_entry or any(value is not None for value in who.values()):
-            label = _describe(who, sample.effects.frailty_variance is not None)
-            return _Population(self.baseline, *sample.resolve(**who), label)
+            label = describe(who, sample.effects.frailty_variance is not None)
+            return Population(self.baseline, *sample.resolve(**who), label)
         strata, no_effects = np.arange(sample.subjects.num_strata), Effects(sample.effects.coefficients[:, :0])
         members = individuals(np.zeros((len(strata), 0)), strata)
-        return _Population(self._at_risk, no_effects, members, sample.strata_coords, "those at risk")
+        return Population(self._at_risk, no_effects, members, sample.strata_coords, "those at risk")
 
-    def _labelled(self, name: str, values: Host, people: _Population, tail: dict[str, Any]) -> xr.DataArray:
+    def _labelled(self, name: str, values: Host, people: Population, tail: dict[str, Any]) -> xr.DataArray:
         """From values shaped (draw, curve, ...)."""
         draws = self._draws(name, values if people.coords else values[:, 0], people.coords | tail)
         return draws.assign_attrs(population=people.label)
 
-    def _average(self, people: _Population, functional: Callable[..., Curves], times: Host, *classes: int) -> Host:
+    def _average(self, people: Population, functional: Callable[..., Curves], times: Host, *classes: int) -> Host:
         size = 1024 if functional in (functionals.survival, functionals.hazard) and len(times) <= 16 else 128
         shape = (*classes, len(times))
         return evaluate.average_curves(*people[:3], partial(functional, times=times), shape, size)
