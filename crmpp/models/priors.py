@@ -17,7 +17,7 @@ USER_PREFIX = "prior/"
 class SurvivalPrior:
     """The prior of `fit_survival`.
 
-    Args:
+    Attributes:
         levy: The intensity, as `NeutralToTheRight` takes it. By default `RelativeBetaProcess()`.
         base: The distribution on which it is centred. By default a Weibull fitted to the data.
         marks: The law of marks, with causes numbered from 0 in sorted order. By default uniform on those seen.
@@ -40,7 +40,7 @@ class SurvivalPrior:
 class MixturePrior:
     """The prior of `fit_hazard` and `fit_intensity`. `levy`, `base` and the sizes go with a `kernel=`.
 
-    Args:
+    Attributes:
         levy: The intensity. By default a gamma process whose mean matches the data's crude rate.
         base: The law of the kernels' locations. By default it covers the data.
         num_cells: Cells along each axis. By default, as many as the accuracy rule needs.
